@@ -1,0 +1,58 @@
+"""WebDataset and TFRecord shards for Hugging Face `datasets`, split by record.
+
+Importing the package changes nothing and loads neither `datasets` nor `torch`.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hf_shardsafe.errors import ShardError, ShardSafeError, ShardSafeWarning
+
+__version__ = "0.1.0"
+__all__ = [
+    "ShardError",
+    "ShardSafeError",
+    "ShardSafeWarning",
+    "TFRecord",
+    "WebDataset",
+    "browse",
+    "explain",
+    "load_dataset",
+    "register",
+    "token_blocks",
+    "unregister",
+]  # DataLoader and TrainerMixin are left out, so that `import *` works without torch
+
+_HOMES = {
+    "DataLoader": "loader.loader",
+    "TFRecord": "adapter.tfrecord",
+    "TrainerMixin": "loader.trainer",
+    "WebDataset": "adapter.webdataset",
+    "browse": "views.browser",
+    "explain": "views.explanation",
+    "load_dataset": "adapter.registration",
+    "register": "adapter.registration",
+    "token_blocks": "adapter.tokens",
+    "unregister": "adapter.registration",
+}
+
+if TYPE_CHECKING:
+    from hf_shardsafe.adapter.registration import load_dataset, register, unregister
+    from hf_shardsafe.adapter.tfrecord import TFRecord
+    from hf_shardsafe.adapter.tokens import token_blocks
+    from hf_shardsafe.adapter.webdataset import WebDataset
+    from hf_shardsafe.loader.loader import DataLoader as DataLoader
+    from hf_shardsafe.loader.trainer import TrainerMixin as TrainerMixin
+    from hf_shardsafe.views.browser import browse
+    from hf_shardsafe.views.explanation import explain
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_HOMES, "__version__"})

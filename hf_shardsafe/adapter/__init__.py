@@ -1,0 +1,1 @@
+"""The plugin's face towards `datasets`: builders, features, the streaming dataset and registration."""

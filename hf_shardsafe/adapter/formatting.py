@@ -1,0 +1,77 @@
+"""What `with_format` does to rows and batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hf_shardsafe.adapter import compat
+from hf_shardsafe.adapter.tables import Row, table_maker
+from hf_shardsafe.pipeline.rows import to_columns
+
+_AS_THEY_ARE = frozenset({str, bytes, type(None)})
+_FINAL_DTYPES = (np.dtype(np.int64), np.dtype(np.float32))
+
+
+@cache
+def row_converter(name: str) -> Callable[[Any], Any] | None:
+    """The stock conversion to tensors, without its general tree walk for the common cases."""
+    if not isinstance(formatter := compat.get_formatter(name), compat.TensorFormatter):
+        return None
+    stock, adopt = formatter.recursive_tensorize, None
+    if name == "torch":
+        import torch
+
+        adopt = torch.from_numpy
+
+    def convert(value: Any) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return {key: item if type(item) in _AS_THEY_ARE else convert(item) for key, item in value.items()}
+        if kind is np.ndarray and value.dtype in _FINAL_DTYPES and value.flags.writeable:
+            if name == "numpy":
+                return value
+            if adopt and value.flags.c_contiguous:
+                return adopt(value)
+        return stock(value)
+
+    return convert
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """A format, and the features of the rows that it is given."""
+
+    name: str | None = None
+    features: Any = None
+
+    @property
+    def is_table(self) -> bool:
+        return self.name is not None and isinstance(compat.get_formatter(self.name), compat.TableFormatter)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.name is not None and isinstance(compat.get_formatter(self.name), compat.TensorFormatter)
+
+    def for_rows(self) -> Callable[[Row], Any] | None:
+        if self.name and self.is_tensor:
+            return row_converter(self.name)
+        if self.is_table:
+            formatter, table = compat.get_formatter(self.name, features=self.features), table_maker(self.features)
+            return lambda row: formatter.format_row(table([row]))
+        return None
+
+    def for_batches(self) -> Callable[[list[Row]], Any]:
+        if self.is_table:
+            formatter, table = compat.get_formatter(self.name, features=self.features), table_maker(self.features)
+            return lambda rows: formatter.format_batch(table(rows))
+        convert = self.for_rows()
+        return to_columns if convert is None else lambda rows: convert(to_columns(rows))
+
+    def rows(self, rows: Iterator[Row]) -> Iterator[Any]:
+        convert = self.for_rows()
+        return rows if convert is None else map(convert, rows)

@@ -1,0 +1,167 @@
+"""The bytes of a tar member as a value, chosen by the member's extension."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+import orjson
+
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.formats.compression import SUFFIXES, detect, inflate_member
+from hf_shardsafe.limits import Limits
+
+Decoder = Callable[[bytes], Any]
+
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * 19
+_JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def _check_depth(data: bytes, limits: Limits) -> None:
+    if data.count(b"[") + data.count(b"{") > limits.json_depth:
+        brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
+        if max(accumulate(1 if byte in b"[{" else -1 for byte in brackets), default=0) > limits.json_depth:
+            raise ShardError(limits.refusal("json_depth", "its JSON nesting depth"))
+
+
+def json_decoder(limits: Limits) -> Decoder:
+    """Accepts and returns just what `json.loads` does."""
+    depth, fast = limits.json_depth, orjson.loads
+
+    def decode(data: bytes) -> Any:
+        if len(data) > depth:
+            _check_depth(data, limits)
+        # orjson would round integers past 64 bits, and refuses NaN, a BOM, UTF-16 and lone surrogates.
+        if data.translate(_DIGITS_AS_ZEROS).find(_LONG_NUMBER) < 0:
+            try:
+                return fast(data)
+            except ValueError:
+                pass
+        return json.loads(data)
+
+    return decode
+
+
+def load_json(data: bytes) -> Any:
+    return json_decoder(Limits())(data)
+
+
+@lru_cache(maxsize=4096)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = io.BytesIO(header)
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+
+
+def load_npy(data: bytes) -> Any:
+    start = (
+        10 + int.from_bytes(data[8:10], "little") if data[6:7] == b"\1" else 12 + int.from_bytes(data[8:12], "little")
+    )
+    shape, fortran, dtype = _npy_header(data[: min(start, 1 << 14)])
+    if dtype.hasobject:
+        raise ShardError("it holds pickled Python objects, which are never loaded. Save plain arrays or JSON instead.")
+    if dtype.names:  # field names may be UTF-8, which only numpy's own reader handles
+        np.frombuffer(data, dtype, prod(shape), start)
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    array = np.frombuffer(data, dtype, prod(shape), start).astype(dtype.newbyteorder("="))
+    return array.reshape(shape, order="F" if fortran else "C")
+
+
+def _check_expansion(data: bytes, limits: Limits) -> None:
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > limits.expanded_bytes + len(data):
+                raise ShardError(limits.refusal("expanded_bytes", "its expanded size"))
+
+
+def load_npz(data: bytes) -> Any:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return {name.removesuffix(".npy"): load_npy(archive.read(name)) for name in archive.namelist()}
+
+
+def load_pth(data: bytes) -> Any:
+    import torch
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return plain(torch.load(io.BytesIO(data), weights_only=True, map_location="cpu"))
+
+
+def load_tenbin(data: bytes) -> Any:
+    from webdataset import tenbin
+
+    return tenbin.decode_buffer(data)
+
+
+def load_msgpack(data: bytes) -> Any:
+    import msgpack
+
+    return msgpack.unpackb(data)
+
+
+def load_cbor(data: bytes) -> Any:
+    import cbor2
+
+    return cbor2.loads(data)
+
+
+DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
+    **dict.fromkeys(("json", "jsn"), load_json),
+    **dict.fromkeys(("ten", "tb"), load_tenbin),
+    **dict.fromkeys(("mp", "msg"), load_msgpack),
+    "npy": load_npy,
+    "npz": load_npz,
+    "cbor": load_cbor,
+    "pth": load_pth,
+}
+#: These never return an array.
+PLAIN_DECODERS = (bytes.decode, int, load_json, load_msgpack, load_cbor)
+
+
+def content_type(field: str) -> tuple[str, bool]:
+    """The extension that says what a field holds, and whether a compression suffix follows it."""
+    *rest, last = field.lower().split(".")
+    return (rest[-1] if rest else "", True) if last in SUFFIXES else (last, False)
+
+
+def _inflated(data: bytes, decode: Decoder | None, limits: Limits) -> Any:
+    if (codec := detect(data)) and codec != "zlib":
+        data = inflate_member(data, codec, limits)
+    elif decode is None:
+        raise ShardError("its name says that it is compressed, but its first bytes match no known codec.")
+    return data if decode is None else decode(data)
+
+
+def _bounded(data: bytes, decode: Decoder, limits: Limits) -> Any:
+    _check_expansion(data, limits)
+    return decode(data)
+
+
+def member_decoder(field: str, decoders: Mapping[str, Decoder], limits: Limits, by_content: bool) -> Decoder | None:
+    """None where the bytes are the value. `by_content` also inflates a member whose name does not ask for it."""
+    extension, compressed = content_type(field)
+    decode = decoders.get(field) or decoders.get(extension)
+    if decode is load_json:
+        decode = json_decoder(limits)
+    elif decode is load_npz or decode is load_pth:
+        decode = partial(_bounded, decode=decode, limits=limits)
+    if compressed or (by_content and decode):
+        return partial(_inflated, decode=decode, limits=limits)
+    return decode

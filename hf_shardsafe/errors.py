@@ -1,0 +1,89 @@
+"""What the package raises and warns, and how foreign text is made safe to show."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+_QUERY = re.compile(r"(\b[a-z][a-z0-9+.-]*://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", re.IGNORECASE)
+_USER_INFO = re.compile(r"(://)[^/\s@:]*:[^/\s]*@|(https?://)[^/\s@]*@")
+
+
+def redact(text: str) -> str:
+    """Remove passwords and query strings, where signatures live, from the URLs in `text`."""
+    return _USER_INFO.sub(r"\1\2", _QUERY.sub(r"\1", text))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a file's text cannot drive a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class ShardSafeError(ValueError):
+    """Base of the errors raised on purpose. The message holds the cause and the fix."""
+
+
+class ShardError(ShardSafeError):
+    """A shard, or a record in it, is damaged or past a limit. `on_error="skip"` passes over these."""
+
+    def __init__(self, cause: str, *, shard: str = "", key: str | None = None, offset: int | None = None) -> None:
+        place = [redact(shard)] if shard else []
+        if key is not None:
+            place.append(f"record '{key[:200]}'")
+        if offset is not None:
+            place.append(f"offset {offset}")
+        # DataLoader rebuilds a worker's error from its formatted traceback alone.
+        super().__init__(printable(f"{', '.join(place)}: {cause}") if place else cause)
+        self.cause, self.shard, self.key, self.offset = cause, redact(shard), key, offset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, self.__dict__
+
+
+class SchemaError(ShardSafeError):
+    """A value does not fit its feature, and converting it would change it."""
+
+
+class StorageError(ShardSafeError, OSError):
+    """A file cannot be fetched, or changed while it was in use."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file or a pattern names nothing that can be read."""
+
+
+class StaleIndexError(ShardSafeError):
+    """An index or a published count disagrees with its shard."""
+
+
+class StateError(ShardSafeError):
+    """A saved position does not belong to this dataset or topology."""
+
+
+class JobError(ShardSafeError):
+    """The ranks of a job disagree, or one of them failed or never answered."""
+
+
+class ShardSafeWarning(UserWarning):
+    """Category of every warning of the package."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(redact(message)), ShardSafeWarning, stacklevel=3)
+
+
+class Once:
+    """Remembers which topics were mentioned."""
+
+    def __init__(self) -> None:
+        self._topics: set[object] = set()
+
+    def first(self, topic: object) -> bool:
+        fresh = topic not in self._topics
+        self._topics.add(topic)
+        return fresh
+
+    def warn(self, topic: object, message: str) -> None:
+        if self.first(topic):
+            warn(message)

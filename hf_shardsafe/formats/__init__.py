@@ -1,0 +1,1 @@
+"""Bytes to records. A format is one module with a subclass of `base.Format`."""

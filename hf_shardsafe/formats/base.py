@@ -1,0 +1,119 @@
+"""What every shard format provides."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.formats.compression import InflatedFile, detect
+from hf_shardsafe.limits import Limits
+from hf_shardsafe.storage.shard import File, Shard
+
+#: Key, field names, their bytes (None where unwanted), offset, shard. Plain tuples are the cheapest to make.
+Record = tuple[str, tuple[str, ...], Sequence[Any], int, Shard]
+
+HEAD_BYTES = 512
+CHUNK_BYTES = 1 << 20
+FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Stands in for what could not be read, and holds one position, so that counts stay well defined."""
+
+    offset: int
+    error: ShardError
+
+
+Batch = list[Any]  # of Record and, when skipping, Damage
+
+
+def no_field(_: str) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """`usual` holds the fields of a whole record: next to damage, only such records are trusted."""
+
+    limits: Limits = field(default_factory=Limits)
+    skip: bool = False
+    ignore_zeros: bool = False
+    unsorted: bool = False
+    usual: frozenset[str] | None = None
+    wanted: Callable[[str], bool] | None = None
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    file_names: ClassVar[re.Pattern[str]]
+    #: How a written file is named, and what ends it.
+    suffix: ClassVar[str]
+    trailer: ClassVar[bytes] = b""
+    #: Suffixes of a text file beside each shard that lists its records' offsets and lengths.
+    offset_sidecars: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def recognises(self, head: bytes) -> bool:
+        """Whether an uncompressed file of this format can begin so."""
+
+    @abstractmethod
+    def read(self, file: File, start: int, stop: int | None, parsing: Parsing, chunk: int) -> Iterator[Batch]:
+        """The records from offset `start` to exactly `stop`, or to a checked end of file, `chunk` bytes at a time."""
+
+    @abstractmethod
+    def boundary(self, file: File, offset: int, parsing: Parsing) -> int | None:
+        """The start of a record soon after `offset`, if any. It never decreases as `offset` grows."""
+
+    @abstractmethod
+    def encode(self, record: Record) -> Iterator[bytes]:
+        """The record as it is stored."""
+
+    def nests(self, record: Record) -> bool:
+        """Whether the record holds a file of this format, whose headers could fool `boundary`."""
+        return False
+
+    def compression(self, file: File) -> str | None:
+        head = file.read(0, HEAD_BYTES)
+        return None if self.recognises(head) else detect(head)
+
+    @contextmanager
+    def opened(self, file: File) -> Iterator[File]:
+        """The file's content, inflated if its first bytes say so. Closes the file."""
+        with closing(file):
+            codec = self.compression(file)
+            yield InflatedFile(file, codec) if codec else file
+
+    def foreign_start(self, file: File) -> str | None:
+        """What the file is, if it is a known impostor."""
+        head = file.read(0, HEAD_BYTES)
+        if not head:
+            return "the file is empty (0 bytes). Download or write it again, or leave it out."
+        if head.startswith(b"version https://git-lfs"):
+            return "this is a Git LFS pointer, not the data. Run `git lfs pull`, or load the repo by its Hub id."
+        if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+            return (
+                f"this is an HTML or XML page, not a {self.name} file: a download saved a sign-in or error page. "
+                "Fetch it again with the right credentials."
+            )
+        if head.startswith(b"PK\3\4"):
+            return f"this is a zip archive, not a {self.name} file. Extract it, or use a zip://*::URL pattern."
+        return None
+
+
+def overrun(shard: Shard, offset: int, stop: int) -> MisalignedError:
+    return MisalignedError(
+        f"a record runs past offset {stop}, where the next reader starts. A member that holds a nested archive "
+        'can mislead a cut by bytes: run `hf-shardsafe index`, or pass index="build".',
+        shard=shard.url,
+        offset=offset,
+    )
+
+
+class MisalignedError(ShardError):
+    """Where records begin and end is in doubt, so skipping one would not make the rest right."""

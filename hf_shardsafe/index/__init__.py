@@ -1,0 +1,1 @@
+"""Record counts and offsets: found beside the shards, built by a scan, cached and checked."""

@@ -1,0 +1,79 @@
+"""What a machine has computed about its shards, kept so that it is computed once."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hf_shardsafe.errors import Once, redact
+from hf_shardsafe.index.entry import INDEX_VERSION, Entry
+from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.storage.atomic import locked, write_atomically
+from hf_shardsafe.storage.shard import Access, Shard
+
+_once = Once()
+
+
+def pack_entry(entry: Entry, pages: bytes) -> bytes:
+    """A line of JSON with its checksum, then the pages, which carry their own."""
+    line = json.dumps(entry.described()).encode()
+    return b"%08x%s\n%s" % (zlib.crc32(line), line, pages)
+
+
+def unpack_entry(data: bytes) -> Entry:
+    """Raises ValueError unless the first line is whole."""
+    line, _, pages = data.partition(b"\n")
+    if int(line[:8], 16) != zlib.crc32(line[8:]):
+        raise ValueError("bad checksum")
+    described: dict[str, Any] = json.loads(line[8:])
+    return Entry(**described, pages=pages)
+
+
+class Slot:
+    """One cached result for one version of a shard. A shard whose version cannot be told is never cached."""
+
+    def __init__(self, access: Access, shard: Shard, *purpose: object) -> None:
+        self._wait = access.limits.wait_seconds
+        name = digest(redact(shard.url), shard.size, shard.version, *purpose)
+        self.path = Path(access.cache_dir, f"index-v{INDEX_VERSION}", name[:2], name) if shard.version else None
+
+    def load(self) -> Entry | None:
+        if self.path is None:
+            return None
+        try:
+            with self.path.open("rb") as file:
+                entry, base, size = unpack_entry(file.readline()), file.tell(), file.seek(0, 2)
+        except (OSError, ValueError):
+            return None
+        whole = size == base + (entry.page_ends or [0])[-1]
+        return replace(entry, pages=Shard(str(self.path)), base=base) if whole else None
+
+    def store(self, entry: Entry) -> Entry:
+        """Returns the entry with its pages on disk, or still in memory if the disk refuses them."""
+        if self.path is not None and isinstance(entry.pages, bytes):
+            try:
+                write_atomically(self.path, [pack_entry(entry, entry.pages)])
+            except OSError as error:
+                cause = f"Cannot write to the index cache {self.path.parents[1]} ({error.strerror})."
+                _once.warn(self.path.parents[1], f"{cause} Going on in memory; set cache_dir= to a writable place.")
+                return entry
+        return self.load() or entry
+
+    def discard(self) -> None:
+        if self.path is not None:
+            with suppress(OSError):
+                self.path.unlink()
+
+    def get(self, build: Callable[[], Entry], *, wait: bool = True) -> Entry | None:
+        """The cached entry, or a new one. None if another process is building it and `wait` is False."""
+        if self.path is None:
+            return build()
+        if entry := self.load():
+            return entry
+        with locked(self.path, self._wait if wait else 0) as mine:
+            return (self.load() or self.store(build())) if mine or wait else None

@@ -1,0 +1,1 @@
+"""The torch DataLoader that splits, evens out and resumes."""

@@ -1,0 +1,242 @@
+"""Building trees. Reordering steps move below per-row ones, so that they act on reads and not on finished rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, cast
+
+from hf_shardsafe.formats.base import Damage
+from hf_shardsafe.pipeline.flows import Bound, Chunked, Dealt, Each, Filter, Rationed, Row, Windows
+from hf_shardsafe.pipeline.merges import Alternate, Laps
+from hf_shardsafe.pipeline.mixed import BLEND, Mix
+from hf_shardsafe.pipeline.node import END, WHOLE, Consumer, Line, Node, RowOp, Shuffle, Stream
+from hf_shardsafe.pipeline.pieces import Concat, Cycle, Excerpt, Part, Piecewise, Repeat, Stretch
+from hf_shardsafe.pipeline.rows import Batches, Rows, to_columns
+from hf_shardsafe.pipeline.shuffled import Shuffled
+from hf_shardsafe.pipeline.uncounted import Uncounted
+from hf_shardsafe.plan.hashing import derive_key
+from hf_shardsafe.plan.runs import Span, even_part
+from hf_shardsafe.plan.schedule import Remainder
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.policy import Tally
+from hf_shardsafe.storage.session import Session
+
+_AWAITED_TOGETHER = 256
+_WITHOUT_REPLACEMENT = "all_exhausted_without_replacement"
+
+
+def _per_row(node: Node) -> bool:
+    return isinstance(node, Rows | Each) and not node.op.indexed
+
+
+def _under(node: Any, child: Node) -> Node:
+    """`node` again, over a child that may have changed kind."""
+    return mapped(child, node.op) if isinstance(node, Rows | Each) else cast(Node, node.over(child))
+
+
+@dataclass(frozen=True)
+class _Apply:
+    op: RowOp
+
+    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
+        return self.op(context, iter(rows), first)
+
+
+@dataclass(frozen=True)
+class _Collate:
+    smallest: int
+
+    def __call__(self, context: Context, rows: list[Row], first: int) -> list[Row]:
+        return [to_columns(rows)] if len(rows) >= self.smallest else []
+
+
+def mapped(node: Node, op: RowOp) -> Node:
+    if isinstance(node, Line):
+        return Rows(node, op)
+    return Chunked(node, _AWAITED_TOGETHER, _Apply(op), op.indexed, True) if op.reads_ahead else Each(node, op)
+
+
+def batched(node: Node, size: int, drop_last: bool) -> Node:
+    if isinstance(node, Line) and node.exact:
+        return Batches(node, size, drop_last)
+    return Chunked(node, size, _Collate(size if drop_last else 1))
+
+
+def repeated(node: Node, times: int | None) -> Node:
+    return Repeat(node, max(times, 0)) if isinstance(node, Line) and times is not None else Laps((node,), times)
+
+
+def _lines(nodes: Sequence[Node]) -> tuple[Line, ...] | None:
+    lines = tuple(node for node in nodes if isinstance(node, Line))
+    return lines if len(lines) == len(nodes) else None
+
+
+def concatenated(nodes: Sequence[Node]) -> Node:
+    return Concat(lines) if (lines := _lines(nodes)) else Laps(tuple(nodes), 1)
+
+
+def interleaved(nodes: Sequence[Node], weights: tuple[float, ...] | None, strategy: str, draws: Shuffle | None) -> Node:
+    lines = _lines(nodes)
+    return Mix(lines, weights, strategy, draws) if lines else Alternate(tuple(nodes), weights, strategy, draws)
+
+
+def bound(node: Node, rank: int, world_size: int, remainder: Remainder) -> Node:
+    if _per_row(node):
+        return _under(node, bound(node.inputs[0], rank, world_size, remainder))
+    return (Part if isinstance(node, Line) else Bound)(node, rank, world_size, remainder)  # type: ignore[arg-type]
+
+
+def shuffled(node: Node, shuffle: Shuffle) -> Node:
+    def each(children: Sequence[Node]) -> tuple[Any, ...]:
+        """The buffer is shared among the sources."""
+        size = max(1, shuffle.buffer_size // max(len(children), 1))
+        seeds = (derive_key(shuffle.seed, number) >> 11 for number in range(len(children)))
+        return tuple(shuffled(c, Shuffle(seed, size, shuffle.chosen)) for c, seed in zip(children, seeds, strict=True))
+
+    if isinstance(node, Shuffled | Slice | Uncounted | SkipPast):
+        return replace(node, shuffle=shuffle)
+    if (
+        _per_row(node)
+        or isinstance(node, Repeat | Cycle | Part | Rationed)
+        or (isinstance(node, Bound) and not node.fixed)
+    ):
+        return _under(node, shuffled(node.inputs[0], shuffle))
+    if isinstance(node, Mix | Alternate) or (isinstance(node, Laps) and len(node.children) == 1):
+        return replace(node, children=each(node.children))
+    if isinstance(node, Concat) and node.children:
+        return Mix(each(node.children), None, BLEND, shuffle)
+    if isinstance(node, Line):
+        return Shuffled(node, shuffle)
+    if isinstance(node, Laps):
+        return Alternate(each(node.children), None, _WITHOUT_REPLACEMENT, shuffle)
+    if isinstance(node, Filter | Chunked) and not node.indexed:
+        node = _under(node, shuffled(node.child, shuffle))
+        if not isinstance(node, Chunked) or node.row_by_row:
+            return node
+    return Windows(node, shuffle.buffer_size, shuffle=shuffle)
+
+
+def sliced(node: Node, start: int, stop: int) -> Node:
+    """Rows `start` to `stop` of a lone reader's first epoch: the same records in every epoch and on any topology."""
+    if _per_row(node):
+        return _under(node, sliced(node.inputs[0], start, stop))
+    if isinstance(node, Line):
+        return Slice(node, start, stop)
+    if isinstance(node, Laps) and node.times is None and not start and stop < END:
+        (child,) = node.children
+        return Cycle(child, stop) if isinstance(child, Line) else Rationed(node, stop)
+    if stop == END and (isinstance(node, Uncounted) or (isinstance(node, Filter) and not node.indexed)):
+        return SkipPast(node, start)
+    return Dealt(node, start, stop)
+
+
+def sharded(node: Node, parts: int, index: int) -> Node:
+    """The same records in every epoch."""
+    if _per_row(node) or (isinstance(node, Filter) and not node.indexed):
+        return _under(node, sharded(node.inputs[0], parts, index))
+    return Slice(node, parts=(parts, index)) if isinstance(node, Line) else Bound(node, index, parts, "keep", True)
+
+
+def _selected(stretch: Stretch) -> Line:
+    """The records of a read as a line of their own, in which the shuffles follow the epoch again."""
+    line, context, scope, start, stop = stretch
+    if start >= stop:
+        return Concat(())
+    if isinstance(line, Rows) and not line.op.indexed:
+        return Rows(_selected(stretch._replace(line=line.child)), line.op)
+    if isinstance(line, Shuffled):
+        scope, stop = line.concrete(context.session, scope, stop)
+        return replace(line, kept=line.order(context, scope)[0].select(start - scope[0], stop - scope[0]))
+    if isinstance(line, Piecewise):
+        parts = tuple(map(_selected, line.stretches(context, scope, start, stop)))
+        return parts[0] if len(parts) == 1 else Concat(parts)
+    if isinstance(line, Mix) and line.shuffle:
+        supplies = line.supplies(context, scope, start, stop)
+        return Mix(tuple(Concat(tuple(map(_selected, supply))) for supply in supplies), None, BLEND, line.shuffle)
+    return Excerpt(line, context.epoch, scope, start, stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Piecewise):
+    """`take` and `skip`, or with `parts`, `shard`. `shuffle` is one that came after."""
+
+    label = "slice"
+    child: Line
+    start: int = 0
+    stop: int = END
+    parts: tuple[int, int] | None = None
+    shuffle: Shuffle | None = None
+    _free: list[Line] = field(default_factory=list, init=False, repr=False)
+
+    def settings(self) -> list[object]:
+        bounds = self.parts or (self.start, None if self.stop == END else self.stop)
+        return [*bounds, *([self.shuffle.buffer_size] if self.shuffle else [])]
+
+    def _source(self, session: Session) -> tuple[Span, int, int]:
+        if self.parts:
+            share = even_part(self.child.length(session), *self.parts)
+            return share, *share
+        return WHOLE, self.start, self.stop
+
+    def length(self, session: Session, limit: int = END) -> int:
+        _, start, stop = self._source(session)
+        return max(self.child.length(session, min(stop, start + limit)) - start, 0)
+
+    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+        session = context.session
+        source, first, end = self._source(session)
+        lone_first_pass = context.epoch == (0,) and (scope == WHOLE or scope == (0, self.length(session, scope[1] + 1)))
+        if not self.shuffle and (lone_first_pass or not self.child.shuffles()):
+            if first + start < (end := min(end, first + stop)):
+                yield Stretch(self.child, context.frozen(), source, first + start, end)
+            return
+        if not self._free:
+            line = _selected(Stretch(self.child, context.frozen(), source, first, first + self.length(session)))
+            self._free.append(cast(Line, shuffled(line, self.shuffle)) if self.shuffle else line)
+        yield Stretch(self._free[0], context, scope, start, stop)
+
+
+def _identity(item: Any) -> tuple[str, int]:
+    return (item.error.shard, item.offset) if isinstance(item, Damage) else (item[4].url, item[3])
+
+
+@dataclass(frozen=True, eq=False)
+class SkipPast(Node):
+    """`skip` where rows cannot be counted ahead. Each reader goes through the skipped rows once to find the rest."""
+
+    label = "skip"
+    child: Uncounted | Filter
+    count: int
+    shuffle: Shuffle | None = None
+    _rest: list[Node] = field(default_factory=list, init=False, repr=False)
+
+    def settings(self) -> list[object]:
+        return [self.count, *([self.shuffle.buffer_size] if self.shuffle else [])]
+
+    def _find_rest(self, context: Context) -> Node:
+        child = self.child
+        if isinstance(child, Uncounted):
+            skipped = set(map(_identity, islice(child.stream(context, Consumer(), None).rows, self.count)))
+            return Filter(child, _NotAmong(skipped), False)
+        stream = child.stream(context, Consumer(), None)
+        for _ in islice(stream.rows, self.count):
+            pass
+        # A slice counts skipped records too, unless an earlier step has already closed their gaps.
+        gaps = all(isinstance(node, Line | Each | Uncounted) for node in child.child.walk())
+        return child.over(sliced(child.child, stream.position()[1] + context.tally.skipped * gaps, END))
+
+    def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
+        if not self._rest:
+            rest = self._find_rest(replace(context.frozen(), tally=Tally(quiet=True)))
+            self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
+        return self._rest[0].stream(context, consumer, position)
+
+
+@dataclass(frozen=True)
+class _NotAmong:
+    skipped: set[tuple[str, int]]
+
+    def __call__(self, item: Any, index: int) -> bool:
+        return _identity(item) not in self.skipped

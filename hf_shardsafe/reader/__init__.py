@@ -1,0 +1,1 @@
+"""Spans in, checked records out: prefetch and the error policy."""

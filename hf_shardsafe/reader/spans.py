@@ -1,0 +1,88 @@
+"""Reading records of one shard by number, and checking that the index told the truth."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from hf_shardsafe.errors import ShardError, StaleIndexError
+from hf_shardsafe.formats.base import Batch, Damage, MisalignedError, Parsing
+from hf_shardsafe.formats.compression import InflatedFile
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.entry import key_mark
+from hf_shardsafe.reader.context import Context
+
+
+def mention_inflating(catalog: Catalog, number: int) -> None:
+    catalog.once.warn(
+        "inflating",
+        f"{catalog.shards[number].url} is compressed, so each reader of a part of it inflates what comes before. "
+        "The records are right; `hf-shardsafe repack` makes the split cheaper.",
+    )
+
+
+def read_shard(context: Context, catalog: Catalog, number: int, parsing: Parsing) -> Iterator[Batch]:
+    """A whole shard, with no need of an index."""
+    with catalog.form.opened(context.session.open(catalog.shards[number], catalog.access, context.pace)) as file:
+        yield from catalog.form.read(file, 0, None, parsing, context.chunk)
+
+
+def read_span(
+    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: Parsing
+) -> Iterator[Batch]:
+    """Exactly `stop - first` items of a shard that is said to hold `total`."""
+    if first or catalog.has_offsets(number):
+        batches, closed = _by_offset(context, catalog, number, first, stop, total, parsing), True
+    else:
+        batches, closed = read_shard(context, catalog, number, parsing), stop == total
+    left, damaged = stop - first, None
+    for batch in batches:
+        if parsing.skip:
+            damaged = next((item for item in batch if isinstance(item, Damage)), damaged)
+        if closed and len(batch) > left and not damaged:
+            raise catalog.stale(number, f"it has more than {total} records")
+        batch, left = batch[:left], max(left - len(batch), 0)
+        if not left:
+            # A reader that has its last record asks for no more, so the end is checked before that one is given.
+            if closed and not damaged and any(not isinstance(item, Damage) for rest in batches for item in rest):
+                raise catalog.stale(number, f"it has more than {total} records")
+            yield batch
+            return
+        yield batch
+    if not damaged:
+        raise catalog.stale(number, f"it has fewer than {total} records")
+    yield [damaged] * left  # the records that the damage took
+
+
+def _by_offset(
+    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: Parsing
+) -> Iterator[Batch]:
+    session, shard = context.session, catalog.shards[number]
+    entry = catalog.entry(session, number)
+    if entry.records != total:
+        raise catalog.stale(number, f"it has {entry.records} records, not {total}")
+    start, mark = catalog.locate(session, number, first)
+    end = catalog.locate(session, number, stop)[0] if stop < total else None
+    if not first:
+        start = 0
+    if entry.compression and (first or end):
+        mention_inflating(catalog, number)
+    limit = entry.size if entry.compression or end is None else end
+    with closing(session.open(shard, catalog.access, context.pace, limit)) as raw:
+        file = InflatedFile(raw, entry.compression) if entry.compression else raw
+        try:
+            for index, batch in enumerate(catalog.form.read(file, start, end, parsing, context.chunk)):
+                if not index:
+                    if raw.size not in (None, entry.size):
+                        raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}")
+                    if entry.marked and not parsing.skip and key_mark(batch[0][0]) != mark:
+                        raise catalog.stale(number, f"record {first} has another key")
+                yield batch
+        except ShardError as error:
+            if raw.size not in (None, entry.size):
+                raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}") from error
+            if isinstance(error, MisalignedError) and error.key is None:
+                raise catalog.stale(number, f"no record starts at offset {end}") from None
+            if number in catalog.known.entries and error.offset == start and start:
+                raise StaleIndexError(f"{error} If the shard was replaced, run `hf-shardsafe index` again.") from None
+            raise

@@ -1,0 +1,52 @@
+"""A stream of chunks, presented as a file."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator
+
+_HISTORY = 1 << 16  # a parser steps back over the headers that it peeked at
+
+Chunks = Generator[tuple[int, bytes], None, None]
+
+
+class ForwardFile(ABC):
+    def __init__(self) -> None:
+        self._chunks: Chunks | None = None
+        self._held: deque[tuple[int, bytes]] = deque()
+        self._start = self._end = 0
+
+    @abstractmethod
+    def _chunks_from(self, offset: int) -> Chunks:
+        """Adjacent (position, bytes) pairs. The first begins at or before `offset`."""
+
+    def _worth_jumping(self, distance: int) -> bool:
+        return False
+
+    def read(self, offset: int, size: int) -> bytes:
+        held, stop = self._held, offset + size
+        if self._chunks is None or offset < self._start or self._worth_jumping(offset - self._end):
+            self._drop()
+            self._chunks, self._start, self._end = self._chunks_from(offset), offset, offset
+        while True:
+            while len(held) > 1 and held[1][0] <= offset - _HISTORY:
+                held.popleft()
+            if held:
+                self._start = held[0][0]
+            if self._end >= stop or (chunk := next(self._chunks, None)) is None:
+                break
+            held.append(chunk)
+            self._end = chunk[0] + len(chunk[1])
+        if held and (position := held[-1][0]) <= offset:
+            return held[-1][1][offset - position : stop - position]
+        return b"".join([memoryview(data)[max(offset - at, 0) : stop - at] for at, data in held if at < stop])
+
+    def _drop(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+        self._chunks = None
+        self._held.clear()
+
+    def close(self) -> None:
+        self._drop()

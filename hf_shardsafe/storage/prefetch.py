@@ -1,0 +1,83 @@
+"""A remote file read ahead in a few long ranges."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+
+from hf_shardsafe.storage.forward import Chunks, ForwardFile
+from hf_shardsafe.storage.shard import Remote, Shard
+
+_FAR = 1 << 62
+_SMALL_REQUEST = 1 << 16
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Requests grow from `first` to `longest` bytes, with up to `depth` of them in flight."""
+
+    first: int
+    longest: int
+    depth: int
+
+
+ALONE = Pace(1 << 20, 8 << 20, 4)
+SIDE_BY_SIDE = Pace(1 << 20, 1 << 20, 1)
+GLANCE = Pace(_SMALL_REQUEST, 1 << 20, 0)
+
+
+class PrefetchedFile(ForwardFile):
+    """Nothing at or past `stop` is fetched unless it is read."""
+
+    def __init__(self, shard: Shard, remote: Remote, pool: Callable[[], Executor], pace: Pace, stop: int | None):
+        super().__init__()
+        self.shard = shard
+        self._remote, self._pool, self._pace = remote, pool, pace
+        self._stop = _FAR if stop is None else stop
+        self._requested = 0
+        self._jumped = False
+
+    @property
+    def size(self) -> int | None:
+        return self._remote.facts.size
+
+    def _worth_jumping(self, distance: int) -> bool:
+        far = distance > max(self._requested - self._end, 0) + 4 * _SMALL_REQUEST
+        self._jumped |= far
+        return far and not self._remote.facts.ignores_range
+
+    def _chunks_from(self, offset: int) -> Chunks:
+        # After a jump the reader is passing over large members, and a long request would fetch the next one.
+        pace = self._pace
+        length = _SMALL_REQUEST if self._jumped else pace.first
+        self._requested = offset
+        flying: deque[Future[bytes]] = deque()
+
+        def next_range() -> tuple[int, int]:
+            nonlocal length
+            start, left = self._requested, self._stop - self._requested
+            self._requested += _SMALL_REQUEST if left <= 0 else left if left <= length * 3 // 2 else length
+            length = min(length * 2, pace.longest)
+            return start, self._requested
+
+        try:
+            served = 0
+            while data := flying.popleft().result() if flying else self._remote.fetch(*next_range()):
+                served += 1
+                depth = min(pace.depth, 1 if self._remote.facts.ignores_range else 2 * served - 2 * self._jumped)
+                while len(flying) < depth and self._requested < min(self._stop, self.size or _FAR):
+                    flying.append(self._pool().submit(self._remote.fetch, *next_range()))
+                yield offset, data
+                offset += len(data)
+        finally:
+            for future in flying:
+                future.cancel()
+
+    def check(self) -> None:
+        """Each answer was checked as it came."""
+
+    def close(self) -> None:
+        super().close()
+        self._remote.close()

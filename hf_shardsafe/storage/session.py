@@ -1,0 +1,137 @@
+"""The threads and connections of one pass over the data."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeVar
+
+from hf_shardsafe.errors import MissingFileError
+from hf_shardsafe.storage.cache import CachedRemote
+from hf_shardsafe.storage.filesystem import FsspecFile, open_filesystem
+from hf_shardsafe.storage.http import HttpFile
+from hf_shardsafe.storage.http_client import HttpClient
+from hf_shardsafe.storage.hub import parse_hub
+from hf_shardsafe.storage.local import LocalFile
+from hf_shardsafe.storage.prefetch import GLANCE, Pace, PrefetchedFile
+from hf_shardsafe.storage.retry import AccessDeniedError
+from hf_shardsafe.storage.shard import Access, File, Remote, Shard, is_http
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_THREADS = 32
+_JOIN_SECONDS = 2.0
+
+
+def _join(pools: list[ThreadPoolExecutor]) -> None:
+    for pool in pools:
+        pool.shutdown()
+
+
+class Session:
+    """Everything starts on first use and ends with `close`, so local reading starts no thread."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._stopped = threading.Event()
+        self._locks: dict[object, threading.Lock] = {}
+        self._pools: dict[str, ThreadPoolExecutor] = {}
+        self._clients: dict[Access, HttpClient] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._filesystems: dict[str, tuple[Any, str]] = {}
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def lock(self, *key: object) -> threading.Lock:
+        return self._locks.setdefault(key, threading.Lock())
+
+    def pool(self, purpose: str) -> ThreadPoolExecutor:
+        """A task may wait only for tasks of another purpose, or a full pool would wait for itself."""
+        with self.lock("pools"):
+            if purpose not in self._pools:
+                self._pools[purpose] = ThreadPoolExecutor(_THREADS, f"hf_shardsafe-{purpose}")
+            return self._pools[purpose]
+
+    def each(self, call: Callable[[T], R], items: Iterable[T], *, parallel: bool) -> Iterable[R]:
+        return self.pool("each").map(call, items) if parallel else map(call, items)
+
+    def run_async(self, work: Coroutine[Any, Any, T]) -> T:
+        """On another thread, since a notebook's own loop is already running on this one."""
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self.pool("async").submit(self._loop.run_until_complete, work).result()
+
+    def _remote(self, shard: Shard, access: Access) -> Remote:
+        location = shard.location
+        if is_http(location) or parse_hub(location):
+            client = self._clients.setdefault(access, HttpClient(access.limits, self._stopped))
+            return HttpFile(shard, access, client, self._stopped, self.lock("resolve", location))
+        with self.lock("filesystems"):
+            if location not in self._filesystems:
+                self._filesystems[location] = open_filesystem(location, access)
+        return FsspecFile(shard, access, self._stopped, self._filesystems[location])
+
+    def open(self, shard: Shard, access: Access, pace: Pace = GLANCE, stop: int | None = None) -> File:
+        if shard.is_local:
+            return LocalFile(shard)
+        remote = self._remote(shard, access)
+        if access.shard_cache_bytes:
+            remote = CachedRemote(shard, remote, access)
+        return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), pace, stop)
+
+    def read(self, shard: Shard, access: Access, start: int, stop: int) -> bytes:
+        """One range, in one request."""
+        with closing(self.open(shard, access, Pace(stop - start, stop - start, 0), stop)) as file:
+            return file.read(start, stop - start)
+
+    def read_if_present(self, shard: Shard, access: Access, limit: int = 1 << 28) -> bytes | None:
+        """A small file that need not exist. Any other failure is raised, or ranks could reach different plans."""
+        try:
+            if shard.is_local:
+                return self.read(shard, access, 0, min(os.path.getsize(shard.url), limit))
+            with closing(self._remote(shard, access)) as remote:
+                return remote.fetch(0, limit)
+        except (FileNotFoundError, NotADirectoryError, MissingFileError):
+            return None
+        except AccessDeniedError:
+            if is_http(shard.location):  # how buckets answer for a name that is not there
+                return None
+            raise
+
+    def probe(self, shard: Shard, access: Access) -> Shard:
+        """The shard with its size and version, which a list of HTTP links does not give."""
+        if shard.size is not None:
+            return shard
+        with closing(self._remote(shard, access)) as remote:
+            remote.probe()
+            return shard._replace(size=remote.facts.size, version=remote.facts.version)
+
+    def close(self) -> None:
+        if self._owner != os.getpid():  # a forked copy shares its sockets with the parent
+            return
+        self._stopped.set()
+        for client in list(self._clients.values()):
+            client.interrupt()
+        pools = list(self._pools.values())
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        if pools:
+            # A request that still waits for its headers ends at the stall limit; the caller need not wait for it.
+            joiner = threading.Thread(target=_join, args=(pools,), daemon=True)
+            try:
+                joiner.start()
+                joiner.join(_JOIN_SECONDS)
+            except RuntimeError:  # the interpreter is exiting, and joins them itself
+                pass
+        for client in list(self._clients.values()):
+            client.close()
+        if self._loop and not self._loop.is_running():
+            self._loop.close()

@@ -1,0 +1,128 @@
+"""A file to read, and the credentials to read it with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import fsspec
+
+from hf_shardsafe.errors import StorageError, redact
+from hf_shardsafe.limits import Limits
+
+
+def protocol_of(url: str) -> str:
+    return url.partition("://")[0] if "://" in url else "file"
+
+
+def is_http(url: str) -> bool:
+    return protocol_of(url) in ("http", "https")
+
+
+def split_folder(url: str) -> tuple[str, str]:
+    """The folder and the file name, without an HTTP query."""
+    folder, _, name = (url.partition("?")[0] if is_http(url) else url).rpartition("/")
+    return folder, name
+
+
+class Shard(NamedTuple):
+    """A file as the listing found it. `url` is what rows show; `pinned` names a Hub file by commit."""
+
+    url: str
+    size: int | None = None
+    version: str | None = None
+    pinned: str | None = None
+
+    @property
+    def location(self) -> str:
+        return self.pinned or self.url
+
+    @property
+    def name(self) -> str:
+        return split_folder(self.url)[1]
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    def changed(self, what: str, before: object, now: object) -> StorageError:
+        return StorageError(
+            f"{redact(self.url)} was replaced or changed while in use: its {what} was {before} and is now {now}. "
+            "Load the dataset again, and write new data under new names."
+        )
+
+
+@dataclass
+class Facts:
+    """What answers have shown of a remote file. Later answers must agree."""
+
+    size: int | None = None
+    version: str | None = None
+    target: str | None = field(default=None, repr=False)
+    ignores_range: bool = False
+
+
+@dataclass(eq=False)
+class Access:
+    """How to reach files. It holds secrets, so it never goes into a message, an index or a state."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    endpoint: str = "https://huggingface.co"
+    limits: Limits = field(default_factory=Limits)
+    cache_dir: str = ""
+    shard_cache_bytes: int = 0
+    facts: dict[str, Facts] = field(default_factory=dict, repr=False)
+
+    def options_for(self, protocol: str) -> dict[str, Any]:
+        """As in datasets, options are given flat or under their protocol."""
+        if protocol in self.storage_options:
+            options = dict(self.storage_options[protocol])
+        else:
+            protocols = set(fsspec.available_protocols())
+            options = {k: v for k, v in self.storage_options.items() if k not in protocols}
+        return {"endpoint": self.endpoint, "token": self.token, **options} if protocol == "hf" else options
+
+    def facts_of(self, shard: Shard) -> Facts:
+        return self.facts.setdefault(shard.location, Facts(size=shard.size))
+
+
+class File(Protocol):
+    """Bytes by offset. Reading forward is cheap in every implementation."""
+
+    shard: Shard
+
+    @property
+    def size(self) -> int | None:
+        """None while unknown."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Short only at the end of what can be read."""
+
+    def check(self) -> None:
+        """Raise if the bytes given so far are known to be unsound."""
+
+    def close(self) -> None: ...
+
+
+class Remote(Protocol):
+    """One file on one kind of server."""
+
+    facts: Facts
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Short only at the end of the file."""
+
+    def probe(self) -> None:
+        """Fill in the size and the version."""
+
+    def close(self) -> None: ...
+
+
+class Traffic:
+    """Bytes that this process has read from files and servers."""
+
+    total = 0
+
+
+traffic = Traffic()

@@ -1,0 +1,1 @@
+"""Looking at a dataset, and at a job, before running it."""
