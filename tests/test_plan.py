@@ -124,6 +124,6 @@ def test_byte_cuts_tile_every_shard(sizes, ranks, workers, whole):
     parts = [cut_pieces(share, sizes, workers, worker, whole=whole) for share in shares for worker in range(workers)]
     assert all(parts)
     for number in range(len(sizes)):
-        edges = sorted(piece[1:] for part in parts for piece in widen(part, sizes, 16) if piece.shard == number)
+        edges = sorted(piece[1:] for part in parts for piece in widen(part, sizes, 16, 0) if piece.shard == number)
         assert (edges[0][0], edges[-1][1]) == (0, WHOLE)
         assert all(before[1] == after[0] for before, after in pairwise(edges))

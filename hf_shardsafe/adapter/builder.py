@@ -67,7 +67,7 @@ class ShardBuilder(compat.Builder):
             options["data_files"] = self._list(files, options.get("base_path") or "", options.get("pool_ranks"), limits)
         self._given_features = compat.normalized(options.get("features"))
         self._card_features = (options.get("info") or self._info()).features if "features" not in given else None
-        super().__init__(cache_dir, **options)
+        super().__init__(cache_dir, **{**options, "storage_options": dict(stored)})  # it writes the token into these
         config = self.config
         config.check(given)
         access.shard_cache_bytes = config.shard_cache_bytes
@@ -204,7 +204,8 @@ class ShardBuilder(compat.Builder):
         with reading() as context:
             rows, size = filter(None, decode(context, source.open(context, WHOLE, 0, END), 0)), 8
             for number in count():
-                if not (chunk := list(islice(rows, size))):
+                # The writer needs one table, even an empty one, to learn that there are no columns.
+                if not (chunk := list(islice(rows, size))) and (number or decode.features):
                     return
                 yield compat.table_key(0, number), (table := encoder.table(chunk))
                 size = max(1, min(_TABLE_ROWS, 4 * size, _TABLE_BYTES * len(chunk) // max(table.nbytes, 1)))

@@ -36,6 +36,6 @@ def accelerate_divides() -> bool:
     return any(name in ("DataLoaderDispatcher", "IterableDatasetShard") for name in callers)
 
 
-def lightning_is_saving() -> bool:
-    """Lightning holds back one batch of a loader that has no length."""
-    return any(frame.f_code.co_name == "_state_dicts" for frame in _frames("utilities.combined_loader"))
+def lightning_is_calling() -> bool:
+    """It holds back one batch of a loader with no length, and ends an epoch by its own count of steps."""
+    return any(_frames("utilities.combined_loader"))

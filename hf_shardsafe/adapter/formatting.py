@@ -13,7 +13,7 @@ from hf_shardsafe.adapter import compat
 from hf_shardsafe.adapter.tables import Row, table_maker
 from hf_shardsafe.pipeline.rows import to_columns
 
-_AS_THEY_ARE = frozenset({str, bytes, type(None)})
+_AS_THEY_ARE: frozenset[type] = frozenset({str, bytes, type(None)})
 _FINAL_DTYPES = (np.dtype(np.int64), np.dtype(np.float32))
 
 
@@ -22,16 +22,16 @@ def row_converter(name: str) -> Callable[[Any], Any] | None:
     """The stock conversion to tensors, without its general tree walk for the common cases."""
     if not isinstance(formatter := compat.get_formatter(name), compat.TensorFormatter):
         return None
-    stock, adopt = formatter.recursive_tensorize, None
+    stock, adopt, final = formatter.recursive_tensorize, None, _AS_THEY_ARE
     if name == "torch":
         import torch
 
-        adopt = torch.from_numpy
+        adopt, final = torch.from_numpy, final | {torch.Tensor}
 
     def convert(value: Any) -> Any:
         kind = type(value)
         if kind is dict:
-            return {key: item if type(item) in _AS_THEY_ARE else convert(item) for key, item in value.items()}
+            return {key: item if type(item) in final else convert(item) for key, item in value.items()}
         if kind is np.ndarray and value.dtype in _FINAL_DTYPES and value.flags.writeable:
             if name == "numpy":
                 return value

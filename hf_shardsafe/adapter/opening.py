@@ -53,7 +53,7 @@ class Opener:
                 known = discovery.choose(self.index if key else "auto", typical, sample.compressed)
             parsing = replace(self.parsing, usual=sample.usual_fields)
             cuttable = not any(map(self.form.nests, sample.records))
-            about = sample.content, sample.compressed, cuttable, typical
+            about = sample.content, sample.compressed, cuttable, typical, sample.record_bytes
             self._opened[key] = Catalog(key, self.form, self.access, parsing, known, *about), sample
         return self._opened[key]
 

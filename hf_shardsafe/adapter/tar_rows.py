@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -91,8 +92,9 @@ class DecodeTar(Decode):
         load = member_decoder(name, decoders, self.limits, by_content) or bytes
         decoding = self.target != "arrow"
         if isinstance(feature, compat.MEDIA) and decoder is None:
-            show = decoding and feature.decode
-            return _Step(index, column, load, True, self._media_decoder(feature) if show else None)
+            check = _checked_image if isinstance(feature, datasets.Image) else None
+            finish = self._media_decoder(feature) if decoding else check
+            return _Step(index, column, load, True, finish if feature.decode else None)
         finishes = [converter(feature, self.tokens, decode=decoding)] if column in self.declared else []
         if self.target == "python" and decoder and decoder not in PLAIN_DECODERS and not hasattr(feature, "shape"):
             finishes.append(as_lists)
@@ -172,6 +174,15 @@ class DecodeTar(Decode):
                     key=key,
                     offset=offset,
                 ) from error
+
+
+def _checked_image(value: dict[str, Any]) -> dict[str, Any]:
+    """An image in a table is decoded much later, when its shard can no longer be named."""
+    if not value["bytes"].startswith((b"\xff\xd8\xff", b"\x89PNG")):
+        from PIL import Image
+
+        Image.open(io.BytesIO(value["bytes"]))
+    return value
 
 
 def _chained(load: Decoder, finishes: list[Callable[[Any], Any]]) -> Decoder:

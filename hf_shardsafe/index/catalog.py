@@ -58,6 +58,7 @@ class Catalog:
     compressed: bool = False
     cuttable: bool = True
     typical_size: int = 0
+    record_bytes: int = 0
     measure: Measure | None = None
     once: Once = field(default_factory=Once)
     _scanned: dict[int, Entry] = field(default_factory=dict, init=False)

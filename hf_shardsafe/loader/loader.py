@@ -154,7 +154,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: small JSON, the same on every rank. Never communicates."""
-        held_back = not self._planned and not self._progress.finished and callers.lightning_is_saving()
+        held_back = not self._planned and not self._progress.finished and callers.lightning_is_calling()
         progress = self._previous if held_back and self._previous.epoch == self._progress.epoch else self._progress
         node = self._seated[1].recipe.node if self._seated else self._recipe.node
         return {**state.describe(node, "loader"), "order": self._order, **progress.stored()}
@@ -199,6 +199,9 @@ class DataLoader(data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._stop_running()
+        if self._loaded and self._planned and callers.lightning_is_calling():
+            # After a resume on more ranks its count ends the epoch early. The rest opens its next one.
+            self._loaded = self._progress
         self._running = ref(running := self._pass())
         return running
 

@@ -49,7 +49,9 @@ class Uncounted(Node):
             rank = (rank + key) % consumer.world_size  # records change rank even when there is one shard
         for parts, index in ((consumer.world_size, rank), (consumer.num_workers, consumer.worker)):
             pieces = cut_pieces(pieces, sizes, parts, index, whole=whole) if parts > 1 else pieces
-        return widen(pieces, sizes, WHOLE_SHARD_LANES) if self.shuffle and not whole else pieces
+        return (
+            widen(pieces, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes) if self.shuffle and not whole else pieces
+        )
 
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
         pieces = self.pieces(context, consumer)

@@ -11,6 +11,7 @@ from hf_shardsafe.plan.runs import even_part
 WHOLE = 1 << 32
 _GOLDEN = 0x9E3779B9
 _SHORTEST_LANE = 1 << 20
+_RECORDS_PER_LANE = 48  # finding a cut costs a few records' bytes
 
 
 class Piece(NamedTuple):
@@ -42,11 +43,11 @@ def cut_pieces(pieces: Sequence[Piece], sizes: Sequence[int], parts: int, index:
     return mine
 
 
-def widen(pieces: Sequence[Piece], sizes: Sequence[int], lanes: int) -> list[Piece]:
+def widen(pieces: Sequence[Piece], sizes: Sequence[int], lanes: int, record_bytes: int) -> list[Piece]:
     """Cut a few long pieces into about `lanes`, so that a window draws on many places."""
-    cut = []
+    cut, shortest = [], max(_SHORTEST_LANE, _RECORDS_PER_LANE * record_bytes)
     for shard, start, stop in pieces:
         size = sizes[shard] * Fraction(stop - start, WHOLE)
-        parts = max(1, min(lanes // len(pieces), size // _SHORTEST_LANE))
+        parts = max(1, min(lanes // len(pieces), size // shortest))
         cut += [Piece(shard, *(start + edge for edge in even_part(stop - start, parts, i))) for i in range(parts)]
     return cut

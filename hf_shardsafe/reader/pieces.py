@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import TypeVar
 
 from hf_shardsafe.formats.base import Batch, Damage, Parsing
 from hf_shardsafe.formats.compression import InflatedFile
@@ -11,6 +12,9 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_cuts import WHOLE, Piece
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.spans import mention_inflating
+from hf_shardsafe.storage.shard import File
+
+T = TypeVar("T")
 
 #: Offset of a record and its number in the shard. The number only counts where the shard is strided.
 Place = tuple[int, int]
@@ -18,6 +22,22 @@ Place = tuple[int, int]
 
 def offset_of(item: object) -> int:
     return item.offset if isinstance(item, Damage) else int(item[3])  # type: ignore[index]
+
+
+def _glance(context: Context, catalog: Catalog, number: int, question: object, look: Callable[[File], T]) -> T:
+    """Neighbouring lanes ask the same questions of a shard."""
+
+    def answer() -> T:
+        with closing(context.session.open(catalog.shards[number], catalog.access)) as file:
+            return look(file)
+
+    return context.session.once((catalog, number, question), answer)
+
+
+def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, parsing: Parsing) -> int | None:
+    size = context.session.probe(catalog.shards[number], catalog.access).size or 0
+    offset = max(1, size * fraction // WHOLE)
+    return _glance(context, catalog, number, offset, lambda file: catalog.form.boundary(file, offset, parsing))
 
 
 def read_piece(
@@ -29,15 +49,13 @@ def read_piece(
     stop, stride, codec = None, False, None
     partial = piece.stop - piece.start < WHOLE
     if partial or after:
-        with closing(session.open(shard, catalog.access)) as file:
-            codec = form.compression(file)
-            stride = partial and bool(codec or not catalog.cuttable)
-            if partial and not stride:
-                size = session.probe(shard, catalog.access).size or 0
-                if piece.start and not after:
-                    start = form.boundary(file, max(1, size * piece.start // WHOLE), parsing)
-                if piece.stop < WHOLE:
-                    stop = form.boundary(file, max(1, size * piece.stop // WHOLE), parsing)
+        codec = _glance(context, catalog, piece.shard, "codec", form.compression)
+        stride = partial and bool(codec or not catalog.cuttable)
+        if partial and not stride:
+            if piece.start and not after:
+                start = _boundary(context, catalog, piece.shard, piece.start, parsing)
+            if piece.stop < WHOLE:
+                stop = _boundary(context, catalog, piece.shard, piece.stop, parsing)
     if start is None or start == stop:
         return
     if stride and codec:

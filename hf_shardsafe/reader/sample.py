@@ -34,6 +34,12 @@ class Sample:
         return digest(self.heads)
 
     @property
+    def record_bytes(self) -> int:
+        """The mean size of the first shard's first records."""
+        offsets = [record[3] for record in self.records[:_FEWEST_RECORDS] if record[4] == self.records[0][4]]
+        return (offsets[-1] - offsets[0]) // (len(offsets) - 1) if len(offsets) > 1 else 0
+
+    @property
     def usual_fields(self) -> frozenset[str] | None:
         common = Counter(frozenset(record[1]) for record in self.records).most_common(1)
         return common[0][0] if common else None

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hf_shardsafe.errors import MissingFileError
 from hf_shardsafe.storage.cache import CachedRemote
@@ -43,7 +43,7 @@ class Session:
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._clients: dict[Access, HttpClient] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._filesystems: dict[str, tuple[Any, str]] = {}
+        self._results: dict[object, Any] = {}
 
     def __enter__(self) -> Session:
         return self
@@ -53,6 +53,13 @@ class Session:
 
     def lock(self, *key: object) -> threading.Lock:
         return self._locks.setdefault(key, threading.Lock())
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """One result for all the threads of this pass that need it."""
+        with self.lock("once", key):
+            if key not in self._results:
+                self._results[key] = compute()
+            return cast(T, self._results[key])
 
     def pool(self, purpose: str) -> ThreadPoolExecutor:
         """A task may wait only for tasks of another purpose, or a full pool would wait for itself."""
@@ -74,10 +81,8 @@ class Session:
         if is_http(location) or parse_hub(location):
             client = self._clients.setdefault(access, HttpClient(access.limits, self._stopped))
             return HttpFile(shard, access, client, self._stopped, self.lock("resolve", location))
-        with self.lock("filesystems"):
-            if location not in self._filesystems:
-                self._filesystems[location] = open_filesystem(location, access)
-        return FsspecFile(shard, access, self._stopped, self._filesystems[location])
+        opened = self.once((access, location), lambda: open_filesystem(location, access))
+        return FsspecFile(shard, access, self._stopped, opened)
 
     def open(self, shard: Shard, access: Access, pace: Pace = GLANCE, stop: int | None = None) -> File:
         if shard.is_local:

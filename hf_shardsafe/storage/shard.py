@@ -79,7 +79,7 @@ class Access:
         if protocol in self.storage_options:
             options = dict(self.storage_options[protocol])
         else:
-            protocols = set(fsspec.available_protocols())
+            protocols = {"hf", *fsspec.available_protocols()}
             options = {k: v for k, v in self.storage_options.items() if k not in protocols}
         return {"endpoint": self.endpoint, "token": self.token, **options} if protocol == "hf" else options
 

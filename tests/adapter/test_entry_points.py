@@ -118,7 +118,7 @@ def test_empty_splits(uneven, tmp_path, streaming):
 def test_an_empty_dataset_is_true_and_takes_every_step():
     empty = load([])
     assert empty
-    assert by_rank(empty.shuffle(seed=0).map(dict).rename_column("a", "b").decode(False).take(3), 2) == [[], []]
+    assert by_rank(empty.shuffle(seed=0).rename_column("a", "b").decode(False).map(dict).take(3), 2) == [[], []]
 
 
 def test_a_pattern_that_matches_nothing_is_named(uneven, tmp_path):

@@ -1,0 +1,57 @@
+"""Seeded shards, made once for a run."""
+
+import io
+import json
+import tarfile
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+WORDS = ["a", "photo", "of", "small", "red", "bird", "sitting", "on", "the", "old", "wooden", "fence", "near", "water"]
+
+
+def write_tar(path: Path, members: Iterable[tuple[str, bytes]], pax: bool = False) -> None:
+    """A fractional mtime gives every member a pax header, as Python's tarfile does by default."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT if pax else tarfile.USTAR_FORMAT) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(content), 1_700_000_000.25 if pax else 1_700_000_000
+            archive.addfile(info, io.BytesIO(content))
+
+
+def small_record(number: int) -> dict[str, bytes]:
+    caption = " ".join(WORDS[(number * step) % len(WORDS)] for step in range(1, 13))
+    meta = {"id": number, "width": 256 + number % 99, "height": 256, "score": number / 977, "source": "web"}
+    return {"cls": b"%d" % (number % 1000), "json": json.dumps(meta).encode(), "txt": caption.encode()}
+
+
+@cache
+def jpeg(number: int) -> bytes:
+    """256 x 256 pixels of smooth colour and grain, about 35 KB."""
+    random, out = np.random.default_rng(number), io.BytesIO()
+    base = Image.fromarray(random.integers(0, 256, (8, 8, 3), dtype=np.uint8)).resize(
+        (256, 256), Image.Resampling.BICUBIC
+    )
+    pixels = np.asarray(base) + random.normal(0, 19, (256, 256, 3))
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(out, "JPEG", quality=90)
+    return out.getvalue()
+
+
+def jpeg_record(number: int) -> dict[str, bytes]:
+    record = small_record(number)
+    return {"cls": record["cls"], "jpg": jpeg(number % 200), "json": record["json"]}
+
+
+@cache
+def shards(root: Path, kind: str, records: int, count: int = 4) -> list[str]:
+    """`kind` is "ustar", "pax" or "jpeg"."""
+    make, each = jpeg_record if kind == "jpeg" else small_record, records // count
+    paths = [root / f"{kind}-{records}-{count}" / f"{shard:05d}.tar" for shard in range(count)]
+    for shard, path in enumerate(paths):
+        numbers = range(shard * each, (shard + 1) * each)
+        write_tar(path, ((f"{n:08d}.{field}", data) for n in numbers for field, data in make(n).items()), kind == "pax")
+    return list(map(str, paths))
