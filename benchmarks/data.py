@@ -13,14 +13,25 @@ from PIL import Image
 WORDS = ["a", "photo", "of", "small", "red", "bird", "sitting", "on", "the", "old", "wooden", "fence", "near", "water"]
 
 
+@cache
+def _nameless_headers(size: int, pax: bool) -> tuple[bytes, int]:
+    """A fractional mtime gives a member a pax header, as Python's tarfile does by default."""
+    info = tarfile.TarInfo("")
+    info.size, info.mtime = size, 1_700_000_000.25 if pax else 1_700_000_000
+    headers = info.tobuf(tarfile.PAX_FORMAT if pax else tarfile.USTAR_FORMAT)
+    return headers, int(headers[-512:][148:154], 8)
+
+
 def write_tar(path: Path, members: Iterable[tuple[str, bytes]], pax: bool = False) -> None:
-    """A fractional mtime gives every member a pax header, as Python's tarfile does by default."""
+    """The bytes that tarfile would write, without waiting for it to make each header anew."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT if pax else tarfile.USTAR_FORMAT) as archive:
+    with path.open("wb") as file:
         for name, content in members:
-            info = tarfile.TarInfo(name)
-            info.size, info.mtime = len(content), 1_700_000_000.25 if pax else 1_700_000_000
-            archive.addfile(info, io.BytesIO(content))
+            headers, checksum = _nameless_headers(len(content), pax)
+            header, encoded = bytearray(headers[-512:]), name.encode()
+            header[: len(encoded)], header[148:154] = encoded, b"%06o" % (checksum + sum(encoded))
+            file.writelines([headers[:-512], header, content, bytes(-len(content) % 512)])
+        file.write(bytes(1024))
 
 
 def small_record(number: int) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from measure import drain, race, report, require_same
 
 import hf_shardsafe
 
-RECORDS, BATCH = 12_000, 100
+RECORDS, BATCH = 6_000, 100
 
 
 def digest(row):

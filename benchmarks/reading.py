@@ -5,7 +5,7 @@ import peers
 from datasets.distributed import split_dataset_by_node
 from measure import drain, race, report, require_same
 
-WORK = {"ustar": 40_000, "pax": 40_000, "jpeg": 12_000}
+WORK = {"ustar": 12_000, "pax": 12_000, "jpeg": 6_000}
 
 
 def run(root):
@@ -22,7 +22,7 @@ def run(root):
         readers["SPDL, nothing decoded"] = lambda files: peers.meta(files, None)
         seconds = race({name: lambda read=read, files=files: drain(read(files)) for name, read in readers.items()})
         report(f"{kind}: {records:,} records, CPU time", seconds, records)
-    for kind, records in (("ustar", 400_000), ("jpeg", 24_000)):
+    for kind, records in (("ustar", 400_000), ("jpeg", 64_000)):
         split_and_shuffled(data.shards(root, kind, records), kind, records)
 
 

@@ -29,7 +29,7 @@ def tarfile_count(files):
 
 
 def run(root):
-    for kind, records in (("ustar", 40_000), ("pax", 40_000), ("jpeg", 12_000)):
+    for kind, records in (("ustar", 12_000), ("pax", 12_000), ("jpeg", 6_000)):
         files = data.shards(root, kind, records)
         scans = {
             "hf_shardsafe": lambda files=files: our_count(files),

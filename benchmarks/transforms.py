@@ -4,7 +4,7 @@ import data
 import peers
 from measure import drain, race, report, require_same
 
-RECORDS = 20_000
+RECORDS = 12_000
 STEPS = {
     ".map": lambda dataset: dataset.map(lambda row: {"length": len(row["txt"])}),
     ".batch(64)": lambda dataset: dataset.batch(64),

@@ -61,7 +61,8 @@ class DecodeExample(Decode):
         def make(record: Record) -> Row:
             column = ""
             try:
-                row = {**blank, **parse_example(record[2][0])}
+                data, parsed = record[2]
+                row = {**blank, **(parsed or parse_example(data))}
                 if len(row) > len(blank):
                     for column in row.keys() - known:
                         self.mention_late(column, record)

@@ -14,7 +14,7 @@ from hf_shardsafe.adapter.tables import Row, table_maker
 from hf_shardsafe.pipeline.rows import to_columns
 
 _AS_THEY_ARE: frozenset[type] = frozenset({str, bytes, type(None)})
-_FINAL_DTYPES = (np.dtype(np.int64), np.dtype(np.float32))
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)  # what the stock conversion makes of all numbers
 
 
 @cache
@@ -29,15 +29,19 @@ def row_converter(name: str) -> Callable[[Any], Any] | None:
         adopt, final = torch.from_numpy, final | {torch.Tensor}
 
     def convert(value: Any) -> Any:
-        kind = type(value)
-        if kind is dict:
-            return {key: item if type(item) in final else convert(item) for key, item in value.items()}
-        if kind is np.ndarray and value.dtype in _FINAL_DTYPES and value.flags.writeable:
-            if name == "numpy":
-                return value
-            if adopt and value.flags.c_contiguous:
-                return adopt(value)
-        return stock(value)
+        if type(value) is not dict:
+            return stock(value)
+        converted = value.copy()
+        for key, item in value.items():
+            if (kind := type(item)) is np.ndarray and ((dtype := item.dtype) is _INT64 or dtype is _FLOAT32):
+                if name == "numpy":
+                    continue
+                if adopt and item.flags.carray:
+                    converted[key] = adopt(item)
+                    continue
+            if kind not in final:
+                converted[key] = convert(item)
+        return converted
 
     return convert
 

@@ -73,7 +73,7 @@ def load_npy(data: bytes) -> Any:
     if dtype.names:  # field names may be UTF-8, which only numpy's own reader handles
         np.frombuffer(data, dtype, prod(shape), start)
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    array = np.frombuffer(data, dtype, prod(shape), start).astype(dtype.newbyteorder("="))
+    array = np.frombuffer(data, dtype, prod(shape), start).astype(dtype if dtype.isnative else dtype.newbyteorder("="))
     return array.reshape(shape, order="F" if fortran else "C")
 
 

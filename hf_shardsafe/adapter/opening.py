@@ -68,7 +68,7 @@ class Opener:
                         seen.add(name)
                         span = number, first, first + 1, entry.records
                         try:
-                            found = next(read_span(Context(session, crowded=True), catalog, *span, self._sampling))
+                            found = next(read_span(Context(session, lane_records=1), catalog, *span, self._sampling))
                         except (ShardError, StaleIndexError, IndexError):  # the reader that owns it reports it
                             continue
                         records += [record for record in found if not isinstance(record, Damage)]

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from hf_shardsafe import __version__
-from hf_shardsafe.errors import printable, redact
+from hf_shardsafe.errors import ShardSafeWarning, printable, redact
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
@@ -107,6 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("always", ShardSafeWarning)
             warnings.showwarning = _show_warning
             report = import_module(f"hf_shardsafe.cli.{arguments.command}").run(arguments)
         if report.lines or report.data:

@@ -18,7 +18,7 @@ from hf_shardsafe.storage.shard import File, Shard
 Record = tuple[str, tuple[str, ...], Sequence[Any], int, Shard]
 
 HEAD_BYTES = 512
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
 FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
 
 

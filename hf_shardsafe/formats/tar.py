@@ -17,7 +17,7 @@ from hf_shardsafe.formats.tar_names import SeenKeys, is_note, scattered, split_n
 from hf_shardsafe.storage.shard import File
 
 _FAR = 1 << 62
-_SMALL_RECORD = 20 << 10
+_SMALL_RECORD = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
 _FIRST_CHUNK = 1 << 15
 _SHORTEST_RUN = 1 << 14
 _END_PADDING = 10240 + BLOCK  # two end blocks, then up to tar's default record size
@@ -89,8 +89,8 @@ class _Reader:
 
     def batches(self, chunk: int) -> Iterator[Batch]:
         # A span with no known end starts small, for a quick first record.
-        size = chunk if self._stop - self._position <= 4 * chunk else min(chunk, _FIRST_CHUNK)
-        small = self._stop - self._position <= 4 * chunk
+        size = chunk if self._stop < _FAR else min(chunk, _FIRST_CHUNK)
+        small = size == chunk
         while self._position < self._stop:
             batch: Batch = []
             start, failure = self._position, None
@@ -106,7 +106,7 @@ class _Reader:
                     raise
             if batch:
                 yield batch
-                small = self._position - start < _SMALL_RECORD * len(batch)
+                small = self._position - start < min(_SMALL_RECORD, chunk // 8) * len(batch)
             if failure:
                 raise failure
             size = min(chunk, size * 4)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
+from itertools import repeat
 
+import numpy as np
 from google_crc32c import value as crc32c
 
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, Parsing, Record, overrun
+from hf_shardsafe.formats.example_bulk import parse_examples
 from hf_shardsafe.storage.shard import File
 
+#: A record's payloads are its bytes, and then its features if they were parsed along with its neighbours'.
 FIELDS = ("example",)
 _HEADER, _FRAMING = 12, 16
+_MASK = 0xA282EAD8
 _FAR = 1 << 62
 _FIRST_CHUNK = 1 << 15
 _SEARCH_BYTES = 1 << 16
@@ -24,7 +29,7 @@ _CANDIDATE = re.compile(rb"(?=\0\0\0(?!\0\0\0\0)....)", re.DOTALL)
 
 def _masked_crc(data: bytes) -> int:
     crc: int = crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
 
 
 def _headers_in(data: bytes) -> Iterator[tuple[int, int]]:
@@ -45,7 +50,7 @@ class TFRecords(Format):
         return len(head) >= _HEADER and _masked_crc(head[:8]) == _unpack_header(head)[1]
 
     def encode(self, record: Record) -> Iterator[bytes]:
-        (data,) = record[2]
+        data = record[2][0]
         for part in (struct.pack("<Q", len(data)), data):
             yield from (part, struct.pack("<I", _masked_crc(part)))
 
@@ -85,21 +90,35 @@ class TFRecords(Format):
     @staticmethod
     def _parse(batch: Batch, data: bytes, base: int, file: File, parsing: Parsing, lengths: dict[bytes, int]) -> int:
         """The sound records at the start of `data`. `lengths` remembers the headers that have been verified."""
-        at, size, shard, add = 0, len(data), file.shard, batch.append
-        while at + _FRAMING <= size:
+        at, last = 0, len(data) - _FRAMING
+        starts, stops, payloads = [], [], []
+        while at <= last:
             if (length := lengths.get(header := data[at : at + _HEADER])) is None:
                 length, stated = _unpack_header(header)
                 if _masked_crc(header[:8]) != stated or length > parsing.limits.member_bytes:
                     break
                 if len(lengths) < 4096:
                     lengths[header] = length
-            if (end := at + _HEADER + length) + 4 > size:
+            if at + length > last:
                 break
-            crc = crc32c(payload := data[at + _HEADER : end])
-            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _unpack_crc(data, end)[0]:
-                break
-            add(("", FIELDS, (payload,), base + at, shard))
-            at = end + 4
+            starts.append(at := at + _HEADER)
+            stops.append(at + length)
+            payloads.append(data[at : at + length])
+            at += length + 4
+        if not payloads:
+            return 0
+        computed = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
+        sound = (computed >> 15 | computed << 17) + np.uint32(_MASK) == np.ndarray(len(data) - 3, "<u4", data, 0, (1,))[
+            stops
+        ]
+        if not sound.all():
+            count = int(sound.argmin())
+            at = starts[count] - _HEADER
+            del starts[count:], stops[count:], payloads[count:]
+        rows = parse_examples(data, starts, stops) if parsing.wanted is None else None
+        offsets = [base - _HEADER + start for start in starts]
+        contents = zip(payloads, rows or repeat(None), strict=False)
+        batch += zip(repeat(""), repeat(FIELDS), contents, offsets, repeat(file.shard))
         return at
 
     def _parse_one(self, batch: Batch, data: bytes, start: int, file: File, parsing: Parsing) -> int:
@@ -124,7 +143,7 @@ class TFRecords(Format):
                 if len(stated) == 4:
                     if _masked_crc(payload) != _unpack_crc(stated)[0]:
                         raise error(f"a record's data is corrupt (bad CRC). {FETCH_AGAIN}")
-                    batch.append(("", FIELDS, (payload,), start, file.shard))
+                    batch.append(("", FIELDS, (payload, None), start, file.shard))
                     return int(end)
         file.check()
         raise error(f"the file is truncated: it ends inside a record. {FETCH_AGAIN}")

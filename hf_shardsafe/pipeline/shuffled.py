@@ -22,17 +22,18 @@ _SPARSE = 8  # records are fetched one by one when less than this part of a wind
 _FETCHES_AHEAD = 16
 
 
-def _blocks(line: Line, session: Session) -> tuple[Runs, bool]:
+def _blocks(line: Line, session: Session) -> tuple[Runs, int]:
     if isinstance(line, Source):
         return line.blocks(session)
     if isinstance(line, Rows):
         return _blocks(line.child, session)
     if isinstance(line, Excerpt):
-        blocks, seekable = _blocks(line.child, session)
+        blocks, lanes = _blocks(line.child, session)
         inside = blocks.between(line.start, line.stop)
-        return Runs(inside.starts - line.start, inside.lengths), seekable
+        return Runs(inside.starts - line.start, inside.lengths), lanes
     plain = not line.shuffles() and all(c.known.level == "offsets" and not c.compressed for c in catalogs(line))
-    return (even_blocks(line.length(session)), True) if plain else (Runs.of([(0, line.length(session))]), False)
+    length = line.length(session)
+    return (even_blocks(length), SEEKING_LANES) if plain else (Runs.of([(0, length)]), WHOLE_SHARD_LANES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,17 +53,17 @@ class Shuffled(Line):
         return self.child.length(session, limit) if self.kept is None else min(self.kept.total, limit)
 
     def order(self, context: Context, scope: Span) -> tuple[LocalOrder, bool]:
+        """The scope's order, and whether single records are cheap to seek to."""
         latest = self._latest
         if (line := latest.get("line")) is None or line[0] != context.epoch:
-            blocks, seekable = _blocks(self.child, context.session)
+            blocks, lanes = _blocks(self.child, context.session)
             blocks = blocks if self.kept is None else self.kept
-            line = latest["line"] = context.epoch, scatter(blocks, context.epoch), seekable
+            line = latest["line"] = context.epoch, scatter(blocks, context.epoch), lanes
         if (order := latest.get("order")) is None or order[0] != (context.epoch, scope):
             key = derive_key(self.shuffle.seed, context.epoch, scope[0])
-            lanes = SEEKING_LANES if line[2] else WHOLE_SHARD_LANES
-            local = LocalOrder(line[1].between(*scope), key, self.shuffle.buffer_size, lanes)
+            local = LocalOrder(line[1].between(*scope), key, self.shuffle.buffer_size, line[2])
             order = latest["order"] = (context.epoch, scope), local
-        return order[1], line[2]
+        return order[1], line[2] != WHOLE_SHARD_LANES
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
         scope, stop = self.concrete(context.session, scope, stop)
@@ -71,7 +72,7 @@ class Shuffled(Line):
     def _windows(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Iterator[Any]]:
         order, seekable = self.order(context, scope)
         # What lies below was shuffled or sliced once and for all; only this step follows the epoch.
-        below = replace(context.frozen(), crowded=True)
+        below = replace(context.frozen(), lane_records=-(-self.shuffle.buffer_size // SEEKING_LANES))
 
         def lanes_of(group: Group) -> list[Iterator[Any]]:
             windows = group.covering(start, stop)
@@ -87,14 +88,26 @@ class Shuffled(Line):
                     records = sparse.records(window, start, stop).tolist()
                     yield in_turn((self.child.open(below, WHOLE, r, r + 1) for r in records), _FETCHES_AHEAD)
             return
+        # Locally, one window is handed out while the next is read, so that memory is reused at a steady level.
+        # Remote lanes are slow to start, and are instead opened before the window that precedes them is handed out.
+        remote = any(catalog.remote for catalog in catalogs(self))
+        ready: list[Any] = []
         while group:
             lanes = lanes or lanes_of(group)
             windows, following = group.covering(start, stop), next(groups, None)
             for window in windows:
                 items: list[Any] = []
+                step = -(-len(ready) // len(lanes))
                 for lane, a, b in zip(lanes, group.edges(window), group.edges(window + 1), strict=True):
+                    if ready:
+                        yield iter(ready[:step])
+                        del ready[:step]
                     items += islice(lane, b - a)
-                if window == windows[-1]:  # the next group's requests run while this window is consumed
+                ready = list(map(items.__getitem__, group.picks(window, start, stop).tolist()))
+                if window == windows[-1]:
                     lanes = lanes_of(following) if following else []
-                yield map(items.__getitem__, group.picks(window, start, stop).tolist())
+                if remote:
+                    yield iter(ready)
+                    ready = []
             group = following
+        yield iter(ready)

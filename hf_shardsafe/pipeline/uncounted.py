@@ -59,7 +59,8 @@ class Uncounted(Node):
             return self._in_order(context, pieces, position)
         key = derive_key(self.shuffle.seed, context.epoch, consumer.index)
         pieces = [pieces[number] for number in permutation(len(pieces), key).tolist()]
-        return self._shuffled(replace(context, crowded=True), pieces, key, self.shuffle.buffer_size, position)
+        context = replace(context, lane_records=-(-self.shuffle.buffer_size // WHOLE_SHARD_LANES))
+        return self._shuffled(context, pieces, key, self.shuffle.buffer_size, position)
 
     def _batches(self, context: Context, piece: Piece, after: Place | None) -> Iterator[list[Any]]:
         return read_piece(context, self.catalog, piece, after, self.parsing)
@@ -92,8 +93,9 @@ class Uncounted(Node):
 
         def rows() -> Iterator[Any]:
             nonlocal group, window, places, given
+            following: list[Iterator[Any]] = []
             while group < len(groups):
-                lanes = open_lanes(group, places)
+                lanes, following = following or open_lanes(group, places), []
                 places = places or [None] * len(lanes)
                 while live := [lane for lane, place in enumerate(places) if place != _DONE]:
                     items: list[Any] = []
@@ -102,6 +104,8 @@ class Uncounted(Node):
                         taken = list(islice(lanes[lane], width))
                         reached[lane] = list(taken[-1][0]) if len(taken) == width else _DONE
                         items += taken
+                    if not following and _DONE in reached and group + 1 < len(groups):
+                        following = open_lanes(group + 1, None)  # its requests run while this group ends
                     for pick in permutation(len(items), derive_key(key, group, window))[given:].tolist():
                         given += 1
                         yield items[pick][1]

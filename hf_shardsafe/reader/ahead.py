@@ -21,7 +21,7 @@ def prefetched(context: Context, spans: Iterable[Iterator[T]], remote: bool) -> 
     """The spans' items in order. Remote spans are opened before their turn."""
     if not remote:
         return chain.from_iterable(spans)
-    return in_turn((_primed(context.session, span) for span in spans), 0 if context.crowded else _SPANS_AHEAD)
+    return in_turn((_primed(context.session, span) for span in spans), 0 if context.lane_records else _SPANS_AHEAD)
 
 
 def _primed(session: Session, items: Iterator[T]) -> Iterator[T]:

@@ -7,29 +7,42 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
+from hf_shardsafe.plan.shuffle import SMALL_RECORD_BYTES
 from hf_shardsafe.reader.policy import Tally
-from hf_shardsafe.storage.prefetch import ALONE, SIDE_BY_SIDE, Pace
+from hf_shardsafe.storage.prefetch import ALONE, Pace
 from hf_shardsafe.storage.session import Session
 
-_LANE_CHUNK_BYTES = 1 << 18
+_LANE_CHUNK_BYTES = 1 << 20
+_SHORTEST_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
 class Context:
-    """`epoch` is followed by the lap of each repeat above the reader. `crowded`: many spans are open at once."""
+    """`epoch` is followed by the lap of each repeat above the reader.
+
+    `lane_records` is set where many spans are open at once, to how many records each gives in its turn.
+    """
 
     session: Session
     epoch: tuple[int, ...] = (0,)
-    crowded: bool = False
+    lane_records: int = 0
     tally: Tally = field(default_factory=Tally)
 
-    @property
-    def pace(self) -> Pace:
-        return SIDE_BY_SIDE if self.crowded else ALONE
+    def pace(self, record_bytes: int) -> Pace:
+        """A lane keeps its part of the next window in flight while the current one is consumed."""
+        if not self.lane_records:
+            return ALONE
+        part = self.lane_records * record_bytes
+        length = min(max(part * 2 // 3, _LANE_CHUNK_BYTES), ALONE.longest)
+        return Pace(length, length, 1 if 2 * part <= length else 2)
 
-    @property
-    def chunk(self) -> int:
-        return _LANE_CHUNK_BYTES if self.crowded else CHUNK_BYTES
+    def chunk(self, record_bytes: int) -> int:
+        """Bytes to parse at a time. Every open span holds a chunk's records, so a lane takes what a window needs."""
+        if not self.lane_records:
+            return CHUNK_BYTES
+        if record_bytes < SMALL_RECORD_BYTES:  # mostly padding, which is not kept
+            return _LANE_CHUNK_BYTES
+        return min(max(self.lane_records * record_bytes, _SHORTEST_CHUNK), _LANE_CHUNK_BYTES)
 
     def lap(self, number: int) -> Context:
         return replace(self, epoch=(*self.epoch, number)) if number else self

@@ -64,10 +64,12 @@ def read_piece(
         cause = f"{shard.url} holds nested archives, so it cannot be cut by bytes and each of its readers reads it all."
         catalog.once.warn("nested", f"{cause} Run `hf-shardsafe index`.")
     start, number = after or (start, 0)
-    with closing(session.open(shard, catalog.access, context.pace, stop)) as raw:
+    with closing(session.open(shard, catalog.access, context.pace(catalog.record_bytes), stop)) as raw:
         codec = codec if partial or after else form.compression(raw)
         batch: Batch
-        for batch in form.read(InflatedFile(raw, codec) if codec else raw, start, stop, parsing, context.chunk):
+        for batch in form.read(
+            InflatedFile(raw, codec) if codec else raw, start, stop, parsing, context.chunk(catalog.record_bytes)
+        ):
             placed = [((offset_of(item), index), item) for index, item in enumerate(batch, number)]
             number += len(batch)
             if after:

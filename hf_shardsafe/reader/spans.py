@@ -23,8 +23,10 @@ def mention_inflating(catalog: Catalog, number: int) -> None:
 
 def read_shard(context: Context, catalog: Catalog, number: int, parsing: Parsing) -> Iterator[Batch]:
     """A whole shard, with no need of an index."""
-    with catalog.form.opened(context.session.open(catalog.shards[number], catalog.access, context.pace)) as file:
-        yield from catalog.form.read(file, 0, None, parsing, context.chunk)
+    with catalog.form.opened(
+        context.session.open(catalog.shards[number], catalog.access, context.pace(catalog.record_bytes))
+    ) as file:
+        yield from catalog.form.read(file, 0, None, parsing, context.chunk(catalog.record_bytes))
 
 
 def read_span(
@@ -68,10 +70,12 @@ def _by_offset(
     if entry.compression and (first or end):
         mention_inflating(catalog, number)
     limit = entry.size if entry.compression or end is None else end
-    with closing(session.open(shard, catalog.access, context.pace, limit)) as raw:
+    with closing(session.open(shard, catalog.access, context.pace(catalog.record_bytes), limit)) as raw:
         file = InflatedFile(raw, entry.compression) if entry.compression else raw
         try:
-            for index, batch in enumerate(catalog.form.read(file, start, end, parsing, context.chunk)):
+            for index, batch in enumerate(
+                catalog.form.read(file, start, end, parsing, context.chunk(catalog.record_bytes))
+            ):
                 if not index:
                     if raw.size not in (None, entry.size):
                         raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}")

@@ -24,7 +24,6 @@ class Pace:
 
 
 ALONE = Pace(1 << 20, 8 << 20, 4)
-SIDE_BY_SIDE = Pace(1 << 20, 1 << 20, 1)
 GLANCE = Pace(_SMALL_REQUEST, 1 << 20, 0)
 
 

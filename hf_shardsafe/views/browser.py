@@ -76,7 +76,7 @@ class _Rows:
 
     def read(self, line: Line, positions: Sequence[int]) -> Iterator[Any]:
         line.length(self.session)  # with the offsets at hand, every read is a seek
-        context = Context(self.session, crowded=True)
+        context = Context(self.session, lane_records=1)
         if isinstance(positions, range) and positions.step == 1:
             return line.open(context, WHOLE, positions.start, max(positions.start, positions.stop))
         return in_turn((line.open(context, WHOLE, at, at + 1) for at in positions), _FETCHES_AHEAD)

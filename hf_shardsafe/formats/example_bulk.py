@@ -1,0 +1,115 @@
+"""Many alike Examples at once, a column at a time.
+
+This only ever saves time: at anything unusual it declines, and protobuf parses each record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hf_shardsafe.plan.hashing import Integers
+
+_FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # tags of the length-delimited fields 1 to 3
+_BYTES, _FLOATS, _INTS = _FIRST, _SECOND, _THIRD
+_FEWEST_RECORDS = 32
+_MOST_FEATURES = 64
+_VARINT_BYTES_AT_ONCE = 1 << 17  # keeps the temporaries in the processor's cache
+
+
+class _UnusualError(Exception):
+    pass
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _UnusualError
+
+
+def _words(data: bytes) -> NDArray[np.uint32]:
+    """The four bytes that begin at each offset."""
+    return np.ndarray(len(data) - 3, "<u4", data, 0, (1,))
+
+
+def _varints(words: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """The varint at the start of each word, and a mask of its bytes. Each must end within its word."""
+    mask = ~words & 0x80808080
+    _require(mask.all())
+    mask ^= mask - 1
+    words = words & mask & 0x7F7F7F7F
+    words -= (words & 0x7F007F00) >> 1
+    words -= (words >> 16) * 0xC000
+    return words, mask
+
+
+class _Cursor:
+    def __init__(self, data: bytes) -> None:
+        self.data, self._bytes, self._words = data, np.frombuffer(data, np.uint8), _words(data)
+
+    def field(self, at: Integers, tag: int, end: Integers | None = None) -> tuple[Integers, Integers]:
+        """Where the content of the field at each offset starts and stops. With `end`, it must reach just there."""
+        _require(at.max() + 1 < len(self._words) and (self._bytes[at] == tag).all())
+        lengths, mask = _varints(self._words[at + 1])
+        start = at + 2 + (mask > 0xFF) + (mask > 0xFFFF) + (mask > 0xFFFFFF)
+        stop = start + lengths
+        _require(end is None or (stop == end).all())
+        return start, stop
+
+    def slices(self, start: Integers, stop: Integers) -> list[bytes]:
+        data = self.data
+        return [data[a:b] for a, b in zip(start.tolist(), stop.tolist(), strict=True)]
+
+
+def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
+    step, arrays = max(1, _VARINT_BYTES_AT_ONCE * len(packed) // max(int(sizes.sum()), 1)), []
+    for first in range(0, len(packed), step):
+        joined = b"".join([b"\0", *packed[first : first + step], b"\x80\x80\x80\x80"])
+        ends = (np.frombuffer(joined, np.uint8) < 128).nonzero()[0]
+        edges = np.concatenate([[0], sizes[first : first + step].cumsum()])
+        counts = ends.searchsorted(edges)
+        _require(counts[-1] < len(ends) and (ends[counts] == edges).all())
+        values = _varints(_words(joined)[1:].take(ends[:-1]))[0]
+        arrays += [values[a:b].astype(np.int64) for a, b in pairwise(counts.tolist())]
+    return arrays
+
+
+def _column(cursor: _Cursor, start: Integers, stop: Integers) -> list[Any]:
+    kind = cursor.data[start[0]]
+    _require(kind in (_BYTES, _FLOATS, _INTS))
+    start, stop = cursor.field(cursor.field(start, kind, stop)[0], _FIRST, stop)
+    packed, sizes = cursor.slices(start, stop), stop - start
+    if kind == _BYTES:
+        return [[value] for value in packed]
+    if kind == _INTS:
+        return _integers(packed, sizes)
+    _require(not (sizes % 4).any())
+    values = np.frombuffer(b"".join(packed), "<f4").astype(np.float32, copy=False)
+    return [values[a:b].copy() for a, b in pairwise([0, *(sizes.cumsum() // 4).tolist()])]
+
+
+def parse_examples(data: bytes, starts: Sequence[int], stops: Sequence[int]) -> list[dict[str, Any]] | None:
+    """What `parse_example` gives for each of these stretches of `data`, if all have the same features in order."""
+    if len(starts) < _FEWEST_RECORDS:
+        return None
+    cursor, end = _Cursor(data), np.array(stops, dtype=np.int64)
+    names, columns = [], []
+    try:
+        at = cursor.field(np.array(starts, dtype=np.int64), _FIRST, end)[0]
+        while (at < end).all():
+            entry, at = cursor.field(at, _FIRST)
+            _require((at <= end).all() and len(names) < _MOST_FEATURES)
+            key_start, key_stop = cursor.field(entry, _FIRST)
+            value = cursor.field(key_stop, _SECOND, at)
+            name = data[key_start[0] : key_stop[0]]
+            _require((key_stop - key_start == len(name)).all())
+            _require((np.ndarray(len(data) - len(name), f"S{len(name) or 1}", data, 0, (1,))[key_start] == name).all())
+            names.append(name.decode())
+            columns.append(_column(cursor, *value))
+        _require(names and (at == end).all())
+    except (_UnusualError, UnicodeDecodeError):
+        return None
+    return [dict(zip(names, values, strict=False)) for values in zip(*columns, strict=True)]
