@@ -1,9 +1,11 @@
+import io
 import json
 from html.parser import HTMLParser
 
 import pytest
 import torch
 from datasets import interleave_datasets
+from PIL import Image
 from support.shard_cases import pack, picture
 from support.shards import batches, flat, load, numbers, write_shards
 
@@ -87,6 +89,15 @@ def test_html_shows_media_and_is_escaped_and_bounded(tmp_path, monkeypatch):
         assert len(page) < 1_200_000
     assert "2 rows" in dataset._repr_html_()
     assert "i" not in {tag for tag, _ in tags(explain(dataset, world_size=2)._repr_html_())}
+
+
+@pytest.mark.parametrize(("size", "width"), [((8, 8), 48), ((640, 480), 96), ((640, 20), 96), ((20, 640), 3)])
+def test_a_thumbnail_fits_its_cell_whatever_its_shape(tmp_path, size, width):
+    Image.new("RGB", size).save(data := io.BytesIO(), "PNG")
+    (tmp_path / "one.tar").write_bytes(pack([("0.png", data.getvalue())]))
+    page = browse(load(tmp_path / "one.tar"))._repr_html_()
+    assert [a["style"].split(";")[0] for tag, a in tags(page) if tag == "img"] == [f"width:{width}px"]
+    assert "<b>1 row</b>" in page
 
 
 @pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])

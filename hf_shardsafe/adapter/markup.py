@@ -17,6 +17,8 @@ _TEXT_LENGTH = 300
 _COLUMNS = 16
 _FACTS = 40
 _THUMBNAIL = 96
+_SMALLEST_THUMBNAIL = 48
+_UNWRAPPED_LENGTH = 24
 _THUMBNAIL_PIXELS = 50_000_000
 _AUDIO_BYTES = 400_000
 _AUDIO_TYPES = {"wav": "wav", "mp3": "mpeg", "flac": "flac", "ogg": "ogg", "opus": "ogg"}
@@ -38,8 +40,14 @@ def size_text(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:,.1f} {unit}"
 
 
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def panel(title: str, *parts: str) -> str:
-    return f'<div style="overflow-x:auto;font-family:sans-serif"><b>{escaped(title)}</b>{"".join(parts)}</div>'
+    """Its classes ask MathJax not to take text between dollar signs for a formula."""
+    look = 'class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto;font-family:sans-serif"'
+    return f"<div {look}><b>{escaped(title)}</b>{''.join(parts)}</div>"
 
 
 def note(text: str) -> str:
@@ -64,8 +72,11 @@ def facts(values: Mapping[str, object]) -> str:
 
 
 def _text(value: object) -> str:
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;max-width:44ch;width:max-content"
-    return f'<div style="{style}">{escaped(value)}</div>'
+    """Short text stays on its line. Long text wraps, and gives way so that the other columns stay in sight."""
+    text = str(value)
+    wrapped = f"white-space:pre-wrap;overflow-wrap:anywhere;min-width:{_UNWRAPPED_LENGTH}ch;max-width:48ch"
+    style = wrapped if len(text) > _UNWRAPPED_LENGTH else "white-space:pre"
+    return f'<div style="{style};line-height:1.25;max-height:15em;overflow-y:auto">{escaped(text)}</div>'
 
 
 def _thumbnail(image: Any) -> str:
@@ -76,7 +87,8 @@ def _thumbnail(image: Any) -> str:
     small, out = image.convert("RGB"), io.BytesIO()
     small.thumbnail((_THUMBNAIL, _THUMBNAIL))
     small.save(out, "PNG")
-    style = f"height:{max(small.height, 48)}px;max-width:none;image-rendering:pixelated"
+    zoom = -(-_SMALLEST_THUMBNAIL // max(small.size))
+    style = f"width:{small.width * zoom}px;max-width:none" + ";image-rendering:pixelated" * (zoom > 1)
     source = f"data:image/png;base64,{base64.b64encode(out.getvalue()).decode()}"
     return f'<img src="{source}" alt="image of {width} x {height}" style="{style}">'
 
@@ -85,7 +97,8 @@ def _media(path: str, data: bytes) -> str:
     extension = path.rpartition(".")[2].lower()
     if (kind := _AUDIO_TYPES.get(extension)) is not None:
         source = f"data:audio/{kind};base64,{base64.b64encode(data[:_AUDIO_BYTES]).decode()}"
-        return f'<audio controls src="{source}"></audio>' + note("the beginning only") * (len(data) > _AUDIO_BYTES)
+        player = f'<audio controls src="{source}" style="width:240px;height:32px"></audio>'
+        return player + note("the beginning only") * (len(data) > _AUDIO_BYTES)
     try:
         from PIL import Image
 

@@ -22,8 +22,8 @@ def _length(recipe: Recipe) -> str:
         return "unknown until the shards are indexed (hf-shardsafe index)"
     if recipe.line is None:
         return "unknown, since a step changes the count"
-    if all(catalog.counted for catalog in sources):
-        return f"{recipe.length():,} rows"
+    if all(catalog.counted for catalog in sources) and (length := recipe.length()) is not None:
+        return markup.count_text(length, "row")
     return "not counted yet; len() scans the headers once"
 
 
@@ -55,7 +55,7 @@ def dataset_html(recipe: Recipe) -> str:
         "shards": f"{sum(len(catalog.shards) for catalog in sources):,}",
         "size": "not listed" if None in sizes else markup.size_text(sum(filter(None, sizes))),
         "length": _length(recipe),
-        "steps": recipe.node.signature(),
+        "pipeline": recipe.node.signature(),
     }
     if recipe.whole_split != UNSPLIT:
         facts["rank"] = "{} of {}".format(*recipe.whole_split)

@@ -146,13 +146,13 @@ class Browser(Sequence[Any]):
         return Browser(self._rows, random.Random(seed).sample(self._positions, min(n, len(self))))
 
     def __repr__(self) -> str:
-        return f"<browse: {len(self):,} rows>"
+        return f"<browse: {markup.count_text(len(self), 'row')}>"
 
     def _repr_html_(self) -> str:
         positions = self._positions[: _SHOWN if self._chosen is None else 5 * _SHOWN]
         rows = [row or {} for row in self._rows.read(self._rows.line(Presentation("arrow")), positions)]
         more = markup.note(f"and {len(self) - len(rows):,} more") * (len(self) > len(rows))
-        return markup.panel(f"{len(self):,} rows", markup.rows_table(rows, positions), more)
+        return markup.panel(markup.count_text(len(self), "row"), markup.rows_table(rows, positions), more)
 
 
 def browse(dataset: Any) -> Browser:

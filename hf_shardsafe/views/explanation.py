@@ -63,7 +63,7 @@ class Explanation:
             records, steps, padded, dropped = (
                 "?" if n is None else f"{n:,}" for n in (first.records, first.steps, first.padded, first.dropped)
             )
-            ranks = f"{first.rank}-{run[-1].rank}" if len(run) > 1 else str(first.rank)
+            ranks = f"each of {first.rank}-{run[-1].rank}" if len(run) > 1 else str(first.rank)
             lines.append([ranks, records, steps, " to ".join(sizes), padded, dropped])
         return lines
 
@@ -75,7 +75,8 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         table = markup.table(_HEADS, [[markup.escaped(cell) for cell in line] for line in self._lines()])
-        return markup.panel(self.summary, self._picture.svg(), table, *map(markup.note, self.notes))
+        legend = markup.note(self._picture.legend())
+        return markup.panel(self.summary, self._picture.svg(), legend, table, *map(markup.note, self.notes))
 
 
 def _bytes(context: Context, extent: Extent, exact: bool) -> int:
@@ -139,8 +140,9 @@ def explain(
         notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
     elif recipe.line is None:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")
+    workers = f" x {markup.count_text(num_workers, 'worker')}" if num_workers else ""
     summary = (
-        f"{shards:,} shards on {world_size:,} ranks x {num_workers} workers, "
+        f"{markup.count_text(shards, 'shard')} on {markup.count_text(world_size, 'rank')}{workers}, "
         f'batches of {topology.batch_size}, remainder="{topology.remainder}"'
     )
     return Explanation(ranks, summary, notes, picture)

@@ -65,12 +65,18 @@ class Picture:
         for number, name in enumerate(self._names if roomy else ()):
             left, right = (_LEFT + edge * _CELL_WIDTH for edge in self._edges[number : number + 2])
             yield f'<path d="M{left:.1f} {_TOP}V{bottom + 4}" stroke="currentColor" opacity=".45"/>'
-            label = next((text for text in (name, str(number)) if len(text) * _LETTER_WIDTH <= right - left), "")
+            label = next(
+                (text for text in (name, f"#{number}", str(number)) if len(text) * _LETTER_WIDTH <= right - left), ""
+            )
             yield f'<text x="{(left + right) / 2:.1f}" y="{bottom + 14}" text-anchor="middle">{escaped(label)}</text>'
         if not roomy:
             yield f'<text x="{_LEFT}" y="{bottom + 14}">{escaped(self._names[0], 40)}</text>'
             last = escaped(self._names[-1], 40)
             yield f'<text x="{_LEFT + _WIDTH}" y="{bottom + 14}" text-anchor="end">{last}</text>'
+
+    def legend(self) -> str:
+        reader = "one rank reads" if self._band == 1 else f"up to {self._band:,} ranks read"
+        return f"The shards lie side by side, as wide as they are large. Each row marks what {reader}."
 
     def svg(self) -> str:
         height = 22 if len(self._cover) <= 8 else 13
