@@ -35,6 +35,5 @@ def run(root):
         loaded, peak = map(int, subprocess.run(command, capture_output=True, check=True, timeout=300).stdout.split())
         base = base or peak
         growth = f"{(peak - loaded) / 1024:4.0f} MiB of it after load_dataset"
-        print(
-            f"  {records:7,} records, {epochs:2} epoch(s): {peak / 1024:5.0f} MiB ({growth})   {peak / base:.3f}x the first"
-        )
+        work = f"{records:7,} records, {epochs:2} epoch(s)"
+        print(f"  {work}: {peak / 1024:5.0f} MiB ({growth})   {peak / base:.3f}x the first")

@@ -11,7 +11,8 @@ import data
 RECORDS, SHARDS, RATE = 24_000, 16, 100e6
 CONSUMER = """
 import json, time, datasets, hf_shardsafe
-dataset = hf_shardsafe.load_dataset("webdataset", data_files="hf://datasets/org/name/*.tar", split="train", streaming=True)
+files = "hf://datasets/org/name/*.tar"
+dataset = hf_shardsafe.load_dataset("webdataset", data_files=files, split="train", streaming=True)
 dataset = dataset.decode(False).shuffle(seed=0)
 start, owed, size, keys = time.perf_counter(), 0, 0, set()
 for row in dataset:

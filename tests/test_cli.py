@@ -125,3 +125,15 @@ def test_a_mistake_gets_one_line(tmp_path, command, arguments, words):
 def test_help_names_every_command():
     text = python("-m", "hf_shardsafe", "--help").stdout
     assert all(name in text for name in ("index", "inspect", "explain", "verify", "repack"))
+
+
+def test_repack_keeps_splits_of_any_name(tmp_path, command):
+    for first, name in enumerate(["a", "b"]):
+        write_shards(tmp_path / "in", [1], first, name=name)
+    files = [{"split": "test_clean", "path": "a-*"}, {"split": "test_other", "path": "b-*"}]
+    (tmp_path / "in" / "README.md").write_text(
+        f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': files}])}\n---\n"
+    )
+    command("repack", tmp_path / "in", tmp_path / "out")
+    splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
+    assert {name: numbers(split) for name, split in splits.items()} == {"test_clean": [0], "test_other": [1]}

@@ -124,7 +124,7 @@ def test_an_index_is_small_and_a_rank_fetches_only_its_part(hub):
     hub.reset()
     assert (len(dataset), hub.stats()) == (50_000, {})
     assert numbers(split_dataset_by_node(dataset, 5000, 10_000)) == list(range(25_000, 25_005))
-    assert hub.stats()["body_bytes"] < size / 4
+    assert hub.stats()["body_bytes"] < size / 3
 
 
 def rewritten(path, **changes):

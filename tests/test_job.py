@@ -113,6 +113,7 @@ def test_token_blocks(job):
     ("name", "words"),
     [
         ("lists_split_again", "pool_ranks=True"),
+        ("same_shard_everywhere", "different parts"),
         ("levels_differ", "different indexes"),
         ("seeds_before_skip", "one seed"),
     ],

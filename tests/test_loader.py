@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from copy import deepcopy
 from itertools import islice
 
 import numpy as np
@@ -245,3 +246,33 @@ def test_token_blocks_need_an_untransformed_integer_column(uneven):
         token_blocks(load(uneven).map(dict), "cls", 4)
     with pytest.raises(ShardSafeError, match="integer arrays"):
         token_blocks(load(uneven), "cls", 4)
+
+
+def test_workers_with_a_tiny_or_no_share_of_a_repeated_source(uneven):
+    large, small = load(uneven), load(uneven).skip(102).map(lambda row: {"cls": -1}, features=load(uneven).features)
+    seen = flat(batches(DataLoader(interleave_datasets([large, small.repeat(None)]), 32, num_workers=3)))
+    assert sorted(n for n in seen if n >= 0) == EVERYTHING
+    assert 100 <= seen.count(-1) <= 103
+    counts = Counter(flat(batches(DataLoader(large.take(33).filter(bool).repeat(None).take(330), 32, num_workers=2))))
+    assert (sum(counts.values()), max(counts.values())) == (330, 11)
+
+
+def test_a_loaded_open_seed_survives_a_copy_and_a_datasets_state_is_refused(uneven):
+    before, state = run(load(uneven).shuffle(buffer_size=10), 1, steps=5, batch_size=4)
+    loader = DataLoader(load(uneven).shuffle(buffer_size=10), 4)
+    loader.load_state_dict(state)
+    assert sorted(flat(before[0] + batches(deepcopy(loader)))) == EVERYTHING
+    dataset = load(uneven)
+    next(iter(dataset))
+    dataset.load_state_dict(dataset.state_dict())
+    with pytest.raises(ShardSafeError, match="loader's state_dict"):
+        DataLoader(dataset)
+
+
+def test_persistent_workers_drop_a_loaded_position_at_the_next_epoch(uneven):
+    first, second = (StatefulDataLoader(load(uneven), 10, num_workers=2, persistent_workers=True) for _ in range(2))
+    batches(islice(first, 4))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    second.dataset.set_epoch(1)
+    assert sorted(flat(batches(second))) == EVERYTHING

@@ -71,12 +71,17 @@ def test_any_chain_of_topologies_loses_nothing(total, shapes, data, kind):
     history, seen = [], []
     for shape in shapes:
         plan = kind(total, history, shape)
-        steps = data.draw(st.integers(0, max(plan.schedule.steps(0) - 2, 0)))
+        steps = data.draw(st.integers(0, max(plan.schedule.steps(0) - 1, 0)))
         seen += flat(flat(steps_of(plan, rank)[:steps] for rank in range(shape.world_size)))
         history.append((shape, steps))
     plan = kind(total, history, Topology(3, 2, 4, "keep"))
     seen += flat(flat(steps_of(plan, rank) for rank in range(3)))
     assert sorted(seen) == list(range(total))
+
+
+def test_a_record_that_a_shortened_batch_held_back_survives_a_global_resume():
+    plan = GlobalPlan(9, [(Topology(2, 1, 4, "keep"), 1)], Topology(1, 1, 4, "keep"))
+    assert steps_of(plan, 0) == [[7, 8]]
 
 
 def test_keep_shortens_the_last_batches():

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from support.hub_mock import _Handler
 from support.launch import free_port
 from support.shards import batches, by_rank, flat, load, members_of, numbers, write_shards
 
@@ -357,3 +358,18 @@ def test_nginx(tmp_path):
     finally:
         server.terminate()
         server.wait(10)
+
+
+def test_urls_that_differ_only_in_their_query_share_no_cache(hub, monkeypatch):
+    monkeypatch.setattr("support.hub_mock._digest", lambda path: "the same ETag")
+    for first in (0, 10):
+        write_shards(hub.root, [4], first)
+        dataset = load(f"{hub.files_url}/shard-000.tar?id={first}", shard_cache_bytes=10**8)
+        assert flat(by_rank(dataset, 2)) == list(range(first, first + 4))
+
+
+def test_a_server_that_refuses_unknown_paths(hub, monkeypatch):
+    real = _Handler._json
+    monkeypatch.setattr(_Handler, "_json", lambda self, status, *rest: real(self, 400, *rest))
+    write_shards(hub.root, [4])
+    assert numbers(load(f"{hub.files_url}/shard-000.tar")) == [0, 1, 2, 3]

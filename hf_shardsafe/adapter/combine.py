@@ -57,7 +57,7 @@ def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], No
     def filled(recipe: Recipe) -> Node:
         if recipe.features is not None and recipe.features.keys() == united.keys():
             return recipe.node
-        if recipe.untouched:
+        if recipe.untouched and not recipe.selects:
             return recipe.redecoded(lambda op: replace(op, features=united)).node
         return compose.mapped(recipe.node, Fill(tuple(united)))
 

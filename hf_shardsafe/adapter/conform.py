@@ -39,7 +39,7 @@ def _integer(value: Any, declared: bool) -> int | None:
 
 
 def _real(value: Any, declared: bool) -> float | None:
-    if type(value) is int and abs(value) < 2**1023 and (declared or float(value) == value):
+    if type(value) is int and abs(value) < 2**1023 and float(value) == value:
         return float(value)
     try:
         return float(value) if declared and isinstance(value, bool | str) else None
@@ -205,6 +205,13 @@ def fitter(feature: Any, declared: bool) -> Fit:
             nested = datasets.Sequence(nested, length=-1 if length is None else length)
         return fitter(nested, declared)
     return _encoded(feature) if hasattr(feature, "encode_example") else _plain
+
+
+def has_unknown_keys(value: Any, feature: Any) -> bool:
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return any(key not in feature or has_unknown_keys(item, feature[key]) for key, item in value.items())
+    element = compat.element_of(feature)
+    return isinstance(value, list) and isinstance(element, dict) and any(has_unknown_keys(v, element) for v in value)
 
 
 def storage_type(kind: pa.DataType) -> pa.DataType:

@@ -26,7 +26,7 @@ _AMPLE_SHARDS = 1024
 class Iteration(compat.IterableDataset):
     def __init__(self, recipe: Recipe, info: Any, split: Any) -> None:
         self._recipe = recipe
-        self._epoch_was_set = False
+        self._epoch_was_set, self._epoch_at_load = False, 0
         self._to_resume: dict[str, Any] | None = None
         self._current: Callable[[], dict[str, Any]] | None = None
         super().__init__(Bridge(recipe, self.num_shards), info, split, recipe.format, recipe.tokens)
@@ -107,10 +107,16 @@ class Iteration(compat.IterableDataset):
         """Iterations start from this position until one of them reaches the end, or `set_epoch` names another epoch."""
         state.check(state_dict, self._recipe.node, "dataset", "epoch", "reader", "position")
         self._to_resume, self._current = deepcopy(dict(state_dict)), None
+        self._epoch_at_load = self.epoch
+
+    @property
+    def has_loaded_state(self) -> bool:
+        return self._to_resume is not None and self._to_resume["position"] is not None
 
     def _start(self, consumer: Consumer) -> tuple[list[int] | None, int, Any]:
         saved = self._to_resume
-        if saved and self._epoch_was_set and saved["epoch"] != self.epoch:
+        # A persistent worker learns of set_epoch only by the epoch's changing.
+        if saved and (self._epoch_was_set or self.epoch != self._epoch_at_load) and saved["epoch"] != self.epoch:
             if saved["epoch"] > self.epoch:
                 warn(
                     f"The loaded state is for epoch {saved['epoch']}, but set_epoch({self.epoch}) was called: not used."

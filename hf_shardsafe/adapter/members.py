@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zipfile
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -146,7 +147,7 @@ def _inflated(data: bytes, decode: Decoder | None, limits: Limits) -> Any:
         data = inflate_member(data, codec, limits)
     elif decode is None:
         raise ShardError("its name says that it is compressed, but its first bytes match no known codec.")
-    return data if decode is None else decode(data)
+    return data if decode is None else decode(data.removeprefix(BOM_UTF8) if decode is int else data)
 
 
 def _bounded(data: bytes, decode: Decoder, limits: Limits) -> Any:

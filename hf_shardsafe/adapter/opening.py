@@ -26,6 +26,7 @@ from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Access, Shard
 
 _MOST_FIELD_LOOKUPS = 32
+_STOCK_SAMPLE = 5
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Opener:
                 sample = take_sample(session, self.access, key, self.form, self._sampling)
                 typical = sum(sample.sizes) // max(len(sample.sizes), 1)
                 discovery = Discovery(session, self.access, self.lister, key, self.form)
-                known = discovery.choose(self.index if key else "auto", typical, sample.compressed)
+                known = discovery.choose(self.index if key else "auto", typical, sample.compressed, self.parsing.skip)
             parsing = replace(self.parsing, usual=sample.usual_fields)
             cuttable = not any(map(self.form.nests, sample.records))
             about = sample.content, sample.compressed, cuttable, typical, sample.record_bytes
@@ -91,8 +92,12 @@ class Opener:
         """`given` features select and convert. A card's do too, unless they only repeat what inference finds."""
         decode = self.decode
         inferred = given or decode.infer(records)
-        if not given and card and _as_encoded(card) == _as_encoded(inferred):
-            inferred, card = card, None
+        # The Hub's own features are the stock builder's guess from the first records.
+        if card and _as_encoded(card) in map(_as_encoded, (inferred, decode.infer(records[:_STOCK_SAMPLE]))):
+            inferred = datasets.Features(
+                {k: card[k] if isinstance(card.get(k), compat.MEDIA) else v for k, v in inferred.items()}
+            )
+            card = None
         features = given or card or inferred
         declared = frozenset(features) if given or card else frozenset()
         if columns is not None and features:

@@ -46,7 +46,7 @@ class ShardConfig(compat.Config):
         if not isinstance(patterns := self.data_files, compat.DataFilesPatternsDict):
             return
         for listed in patterns.values():
-            if (base_path or "").startswith("hf://") and any(map(_leaves_the_repo, [*listed, self.data_dir or ""])):
+            if "://" in (base_path or "") and any(map(_leaves_the_repo, [*listed, self.data_dir or ""])):
                 raise ShardSafeError("The dataset card names data files outside its own repo, which a card may not do.")
             compat.select_extensions(listed, None)
         resolve()

@@ -99,7 +99,8 @@ def pooled(files: dict[str, list[str]], limits: Limits) -> dict[str, list[str]]:
 def deciding_seeds(node: Node) -> list[int]:
     """Seeds that decide which records a step holds, and not just their order."""
     slices = (Slice, Dealt, SkipPast, Shuffled)
-    steps = [step for step in node.walk() if isinstance(step, slices) and not getattr(step, "parts", None)]
+    steps = [step for step in node.walk() if isinstance(step, slices)]
+    steps = [step for step in steps if not (getattr(step, "parts", None) and isinstance(step.inputs[0], Shuffled))]
     return [shuffle.seed for step in steps for shuffle in step.inputs[0].shuffles()]
 
 
@@ -146,6 +147,14 @@ def confirm_same_data(node: Node, members: Sequence[int] | None) -> None:
         ", ".join(levels),
         "The ranks see different indexes or counts for the same files, so their parts would not fit together. "
         "Make the same .shardsafe folder and sidecars visible on every machine.",
+    )
+    parts = [step.settings() for step in node.walk() if getattr(step, "parts", None) or getattr(step, "fixed", None)]
+    confirm(
+        f"{listing}/parts",
+        digest(parts),
+        f"the shard() calls {parts}",
+        "The ranks hold different parts of the dataset, and are splitting them again. On rank i, "
+        "shard(world_size, i) is the rank split itself; for the same part on every rank, use take() or skip().",
     )
     if seeds := deciding_seeds(node):
         confirm(

@@ -139,6 +139,11 @@ class Recipe:
         """Whether rows are still just as they were decoded, so that a change of features can go to the decoder."""
         return all(isinstance(step, Decode) for step in self._steps_on_rows())
 
+    @property
+    def selects(self) -> bool:
+        """Whether some stored fields are left out on purpose."""
+        return any(isinstance(step, Decode) and step.selection for step in self._steps_on_rows())
+
     def redecoded(self, change: Callable[[Decode], Decode]) -> Recipe:
         def swap(node: Any) -> Any:
             if not isinstance(op := getattr(node, "op", None), Decode):

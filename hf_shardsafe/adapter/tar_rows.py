@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import datasets
 
 from hf_shardsafe.adapter import compat
-from hf_shardsafe.adapter.conform import MisfitError
+from hf_shardsafe.adapter.conform import MisfitError, has_unknown_keys
 from hf_shardsafe.adapter.decode import Decode, as_lists, converter
 from hf_shardsafe.adapter.inference import Shape, shape_of
 from hf_shardsafe.adapter.members import DECODERS, PLAIN_DECODERS, Decoder, content_type, load_json, member_decoder
@@ -96,9 +97,17 @@ class DecodeTar(Decode):
             finish = self._media_decoder(feature) if decoding else check
             return _Step(index, column, load, True, finish if feature.decode else None)
         finishes = [converter(feature, self.tokens, decode=decoding)] if column in self.declared else []
+        if self.selection == "card" and not isinstance(feature, datasets.Value):
+            finishes.insert(0, partial(self._mention_unknown_keys, column, feature))
         if self.target == "python" and decoder and decoder not in PLAIN_DECODERS and not hasattr(feature, "shape"):
             finishes.append(as_lists)
         return _Step(index, column, _chained(load, finishes))
+
+    def _mention_unknown_keys(self, column: str, feature: Any, value: Any) -> Any:
+        if has_unknown_keys(value, feature):
+            cause = f"Some keys inside '{column}' are not in the dataset card's features, so they are left out."
+            self.once.warn(("keys", column), f"{cause} See features=.")
+        return value
 
     def _media_decoder(self, feature: Any) -> Callable[[Any], Any]:
         return lambda value: feature.decode_example(value, token_per_repo_id=self.tokens)

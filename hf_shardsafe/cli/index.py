@@ -73,7 +73,10 @@ class Indexer:
         places: dict[str, dict[str, int]] = defaultdict(dict)
         for number, (folder, shard) in enumerate(zip(folders, self.shards, strict=True)):
             name = f"{folder}/{shard.name}"[common:] if self.output else shard.name
-            places[self.output or f"{folder}/{FOLDER}"][name] = number
+            if self.shards[places[self.output or f"{folder}/{FOLDER}"].setdefault(name, number)] != shard:
+                raise ShardSafeError(
+                    f"Several URLs have the file name '{name}', and an index tells shards apart by it."
+                )
         return places
 
     def _entries(self, place: str, named: dict[str, int]) -> Iterator[tuple[str, Entry, bytes]]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
 
+import yaml
+
 from hf_shardsafe.cli import Report, publishing
 from hf_shardsafe.cli.index import Indexer
 from hf_shardsafe.cli.source import chosen_splits, open_builder
@@ -118,6 +120,12 @@ def _write_split(source: _Input, split: str, arguments: Namespace) -> tuple[list
     return paths, total
 
 
+def _card(counts: dict[str, int], suffix: str) -> str:
+    """File names alone would not keep splits such as test_clean and test_other apart."""
+    files = [{"split": split, "path": f"{split}-*{suffix}" if count else []} for split, count in counts.items()]
+    return f"---\n{yaml.safe_dump({'configs': [{'config_name': 'default', 'data_files': files}]})}---\n"
+
+
 def run(arguments: Namespace) -> Report:
     output = Path(arguments.output).resolve()
     if "://" in arguments.output or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
@@ -150,6 +158,7 @@ def run(arguments: Namespace) -> Report:
             raise ShardSafeError("Records of different input shards have the same key. Pass --prefix-keys.")
         for url, content in indexer.files()[0].items():
             publishing.write_file(url, content, opener.access)
+        Path(scratch, "README.md").write_text(_card(counts, opener.form.suffix))
         for path in Path(scratch).iterdir():
             path.rename(output / path.name)
     lines = [f"skipped {problem}" for problem in skipped]

@@ -84,7 +84,10 @@ def run(arguments: Namespace) -> Report:
         for split, listed in chosen_splits(builder, arguments).items():
             catalog = opener.open(listed)[0]
             place = None if opener.index in ("auto", "build", "off") else opener.index
-            entries = Discovery(session, opener.access, opener.lister, listed, opener.form).listed(place)
+            discovery = Discovery(session, opener.access, opener.lister, listed, opener.form)
+            entries = discovery.listed(place)
+            counted = discovery.choose(opener.index, catalog.typical_size, catalog.compressed, skipping=False)
+            catalog = replace(catalog, known=counted)
             checks = pool.map(partial(_check, catalog, decode, entries), range(len(listed)))
             for count, found in progress(checks, len(listed), f"Verifying {split}"):
                 shards, records, problems = shards + 1, records + count, problems + found

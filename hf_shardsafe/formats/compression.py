@@ -73,7 +73,8 @@ def _inflate(codec: str, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
         try:
             piece, pending = stream.decompress(pending, _OUTPUT_BYTES), b""
         except _CORRUPT as error:
-            raise ShardError(f"the {codec} data is corrupt before compressed byte {position} ({error}).") from None
+            cause = f"the {codec} data is corrupt before compressed byte {position} ({error})"
+            raise ShardError(f"{cause}, so anything already read from it may be wrong.") from None
         if stream.eof:
             pending, stream = stream.unused_data or b"", None
         if piece:

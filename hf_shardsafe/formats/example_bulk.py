@@ -35,7 +35,7 @@ def _words(data: bytes) -> NDArray[np.uint32]:
     return np.ndarray(len(data) - 3, "<u4", data, 0, (1,))
 
 
-def _varints(words: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+def _varints(words: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The varint at the start of each word, and a mask of its bytes. Each must end within its word."""
     mask = ~words & 0x80808080
     _require(mask.all())
@@ -96,7 +96,8 @@ def parse_examples(data: bytes, starts: Sequence[int], stops: Sequence[int]) -> 
     if len(starts) < _FEWEST_RECORDS:
         return None
     cursor, end = _Cursor(data), np.array(stops, dtype=np.int64)
-    names, columns = [], []
+    names: list[str] = []
+    columns = []
     try:
         at = cursor.field(np.array(starts, dtype=np.int64), _FIRST, end)[0]
         while (at < end).all():

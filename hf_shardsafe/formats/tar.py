@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, MisalignedError, Parsing, Record, overrun
 from hf_shardsafe.formats.tar_bulk import parse_run
 from hf_shardsafe.formats.tar_headers import BLOCK, OTHER, REGULAR, Headers, is_header, text
@@ -85,7 +85,8 @@ class _Reader:
         self._indirect = Indirect(self._headers)
         self._seen = SeenKeys()
         self._fields: dict[bytes, tuple[str, bool]] = {}
-        self._after_damage = False
+        self._whole = not start and stop is None
+        self._after_damage = self._found = self._strays = False
 
     def batches(self, chunk: int) -> Iterator[Batch]:
         # A span with no known end starts small, for a quick first record.
@@ -105,11 +106,14 @@ class _Reader:
                 if not self._parsing.skip:
                     raise
             if batch:
+                self._found = True
                 yield batch
                 small = self._position - start < min(_SMALL_RECORD, chunk // 8) * len(batch)
             if failure:
                 raise failure
             size = min(chunk, size * 4)
+        if self._whole and self._strays and not self._found:
+            warn(f"{self._file.shard.url} holds files but no record. Members must be named KEY.FIELD, as in 0001.jpg.")
 
     def _run(self, batch: Batch, size: int) -> bool:
         start, parsing, left = self._position, self._parsing, self._stop - self._position
@@ -154,7 +158,7 @@ class _Reader:
                     continue
                 if not name.startswith(prefix) or 47 in (suffix := name[len(prefix) :]):
                     if (parts := split_name(name.decode("utf-8", "surrogateescape"))) is None:
-                        position = end
+                        position, self._strays = end, True
                         continue
                     if fields:
                         self._emit(batch, key, fields, payloads, start, problem)
@@ -193,7 +197,8 @@ class _Reader:
                 raise
             if fields and not problem and frozenset(fields) == self._parsing.usual:
                 self._emit(batch, key, fields, payloads, start, None)
-                fields = []
+                doubt = f"The record before it, '{key[:200]}', is kept, and may lack an optional member."
+                error, fields = headers.error(f"{error.cause} {doubt}", error.offset or position, error.key), []
             if not self._after_damage:
                 batch.append(Damage(start if fields else position, error))
             resumed = headers.next_header(position + BLOCK)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import io
 import posixpath
 import tarfile
+import tempfile
+import weakref
+from typing import IO
 
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import FETCH_AGAIN
@@ -41,27 +44,51 @@ class Indirect:
     def __init__(self, headers: Headers) -> None:
         self._headers = headers
         self._members: dict[bytes, list[tuple[int, Member]]] | None = None
+        self._spool: IO[bytes] | None = None
+        self._spooled: dict[int, tuple[int, int]] = {}
 
     def payload(self, start: int, member: Member, key: str, wanted: bool) -> bytes | None:
-        headers, (name, *_) = self._headers, member
+        headers, name = self._headers, text(member[0])
+        if (found := self._resolved(start, member)) is None:
+            raise headers.error(
+                f"{name} is a link to {text(member[5])}, which is not a file in this shard. "
+                "Pack it again with `tar --dereference --hard-dereference`.",
+                start,
+                key,
+            )
+        if found[1][1] == SPARSE:
+            return self._expand(*found, key, wanted)
+        _, _, offset, size, *_ = found[1]
+        if size > headers.limits.member_bytes:
+            raise headers.error(headers.limits.refusal("member_bytes", f"the size of {name}"), start, key)
+        if wanted and len(data := self._bytes_at(offset, size)) < size:
+            raise headers.truncated(f"inside the target of the link {name}", start, key)
+        return data if wanted else None
+
+    def _resolved(self, start: int, member: Member) -> tuple[int, Member] | None:
+        found: tuple[int, Member] | None = start, member
         for _ in range(_MOST_HOPS):
-            if member[1] == SPARSE:
-                return self._expand(start, member, key, wanted)
-            if member[1] == REGULAR:
-                if member[3] > headers.limits.member_bytes:
-                    raise headers.error(headers.limits.refusal("member_bytes", f"the size of {text(name)}"), start, key)
-                if wanted and len(data := headers.bytes_at(member[2], member[3])) < member[3]:
-                    raise headers.truncated(f"inside the target of the link {text(name)}", start, key)
-                return data if wanted else None
-            if not (found := self._target(start, member)):
-                break
-            start, member = found
-        raise headers.error(
-            f"{text(name)} is a link to {text(member[5] or member[0])}, which is not a file in this shard. "
-            "Pack it again with `tar --dereference --hard-dereference`.",
-            start,
-            key,
-        )
+            if found is None or found[1][1] in (REGULAR, SPARSE):
+                return found
+            found = self._target(*found)
+        return None
+
+    def _bytes_at(self, offset: int, size: int) -> bytes:
+        """Going back in a compressed or remote shard means starting over, so all targets are put aside in one pass."""
+        headers = self._headers
+        if headers.file.shard.is_local and headers.file.size is not None:
+            return headers.bytes_at(offset, size)
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+            links = (link for named in self._table().values() for link in named if link[1][5])
+            targets = {found[1][2:4] for link in links if (found := self._resolved(*link)) and found[1][1] == REGULAR}
+            for at, length in sorted(target for target in targets if target[1] <= headers.limits.member_bytes):
+                self._spooled[at] = self._spool.tell(), self._spool.write(headers.bytes_at(at, length))
+        if offset not in self._spooled:
+            return headers.bytes_at(offset, size)
+        self._spool.seek(self._spooled[offset][0])
+        return self._spool.read(self._spooled[offset][1])
 
     def _target(self, start: int, member: Member) -> tuple[int, Member] | None:
         name, kind, *_, link = member

@@ -10,7 +10,7 @@ from itertools import repeat
 import numpy as np
 from google_crc32c import value as crc32c
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, Parsing, Record, overrun
 from hf_shardsafe.formats.example_bulk import parse_examples
 from hf_shardsafe.storage.shard import File
@@ -68,6 +68,8 @@ class TFRecords(Format):
                 if not data:
                     file.check()
                     if stop is None:
+                        if not start and parsing.wanted is None:
+                            warn(f"{file.shard.url} is empty (0 bytes). If a download failed, fetch it again.")
                         return
                     raise overrun(file.shard, start, stop)
                 resume = start + self._parse(batch, data, start, file, parsing, lengths)

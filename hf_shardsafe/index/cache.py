@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_shardsafe.errors import Once, redact
+from hf_shardsafe.errors import Once
 from hf_shardsafe.index.entry import INDEX_VERSION, Entry
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.atomic import locked, write_atomically
@@ -39,7 +40,11 @@ class Slot:
 
     def __init__(self, access: Access, shard: Shard, *purpose: object) -> None:
         self._wait = access.limits.wait_seconds
-        name = digest(redact(shard.url), shard.size, shard.version, *purpose)
+        changed = None
+        if shard.is_local:  # tools restore a file's modification time, but cannot restore this one
+            with suppress(OSError):
+                changed = os.stat(shard.url).st_ctime_ns
+        name = digest(shard.url, shard.size, shard.version, changed, *purpose)
         self.path = Path(access.cache_dir, f"index-v{INDEX_VERSION}", name[:2], name) if shard.version else None
 
     def load(self) -> Entry | None:

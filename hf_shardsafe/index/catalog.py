@@ -174,7 +174,7 @@ class Catalog:
 
     def _task(self, number: int) -> str:
         shard = self.shards[number]
-        return digest(self.identity, redact(shard.url), shard.size, self._recipe(number))
+        return digest(self.identity, shard.url, shard.size, self._recipe(number))
 
     def _count(self, session: Session, number: int, exchange: Exchange | None) -> int:
         if number not in self.known.entries:

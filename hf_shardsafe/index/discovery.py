@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hf_shardsafe.errors import MissingFileError, StaleIndexError, redact, warn
@@ -47,7 +47,7 @@ class Discovery:
         for number, shard in enumerate(shards):
             self._folders[split_folder(shard.url)[0]].append(number)
 
-    def choose(self, option: str, typical_size: int, compressed: bool) -> Knowledge:
+    def choose(self, option: str, typical_size: int, compressed: bool, skipping: bool) -> Knowledge:
         """`typical_size` stands in for the sizes that a list of links does not give."""
         if option == "off":
             return Knowledge("bytes")
@@ -57,10 +57,9 @@ class Discovery:
             return Knowledge("offsets", entries)
         if lists := self._beside_each(rest, self._form.offset_sidecars):
             return Knowledge("offsets", entries, offset_lists=lists)
-        if len(counts := self._folder_counts()) >= len(rest) and all(number in counts for number in rest):
-            return Knowledge("counts", entries, counts)
-        if (stats := self._beside_each(rest, ("_stats.json",))) and read_stats(self._read(stats[rest[0]])) is not None:
-            return Knowledge("counts", entries, stats=stats)
+        # A count cannot say which records damage has taken, so it is of no use when skipping.
+        if not skipping and (counted := self._counted(rest)):
+            return replace(counted, entries=entries)
         limits, sizes = self._access.limits, (self._shards[number].size for number in rest)
         unscanned = sum(typical_size if size is None else size for size in sizes)
         if self._remote:
@@ -70,6 +69,16 @@ class Discovery:
         if entries and not small:
             warn(f"The index lacks {len(rest)} of the shards, so it is not used. Run `hf-shardsafe index` again.")
         return Knowledge("offsets", entries) if small else Knowledge("bytes")
+
+    def _counted(self, numbers: list[int]) -> Knowledge | None:
+        if (counts := self._folder_counts()).keys() >= set(numbers):
+            return Knowledge("counts", counts=counts)
+        stats = self._beside_each(numbers, ("_stats.json",))
+        return (
+            Knowledge("counts", stats=stats)
+            if stats and read_stats(self._read(stats[numbers[0]])) is not None
+            else None
+        )
 
     def _read(self, file: Shard | None) -> bytes | None:
         return file and self._session.read_if_present(file, self._access)

@@ -88,6 +88,10 @@ class DataLoader(data.DataLoader[Any]):
         self._persistent: data.DataLoader[Any] | None = None
         self._seated: tuple[object, Seat] | None = None
         self._seeds_settled = False
+        if dataset.has_loaded_state:
+            raise ShardSafeError(
+                "This loader does not use a dataset's own state. Save and load the loader's state_dict()."
+            )
         if global_order and not self._planned:
             raise ShardSafeError("global_order needs a known length: index the shards, and leave out filter().")
         self._seat()
@@ -180,6 +184,7 @@ class DataLoader(data.DataLoader[Any]):
             self._check_same_readers(progress)
         if self._seated and not own:
             self._seated = self._seated[0], replace(seat, recipe=replace(seat.recipe, node=node.reseeded(seeds)))
+            self._recipe = replace(self._recipe, node=self._recipe.node.reseeded(seeds))  # for a seat taken later
         self._stop_running()
         self._progress = self._previous = self._loaded = progress
 

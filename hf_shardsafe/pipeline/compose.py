@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from math import prod
 from typing import Any, cast
 
 from hf_shardsafe.formats.base import Damage
@@ -97,11 +98,7 @@ def shuffled(node: Node, shuffle: Shuffle) -> Node:
 
     if isinstance(node, Shuffled | Slice | Uncounted | SkipPast):
         return replace(node, shuffle=shuffle)
-    if (
-        _per_row(node)
-        or isinstance(node, Repeat | Cycle | Part | Rationed)
-        or (isinstance(node, Bound) and not node.fixed)
-    ):
+    if _per_row(node) or isinstance(node, Repeat | Part) or (isinstance(node, Bound) and not node.fixed):
         return _under(node, shuffled(node.inputs[0], shuffle))
     if isinstance(node, Mix | Alternate) or (isinstance(node, Laps) and len(node.children) == 1):
         return replace(node, children=each(node.children))
@@ -124,19 +121,45 @@ def sliced(node: Node, start: int, stop: int) -> Node:
         return _under(node, sliced(node.inputs[0], start, stop))
     if isinstance(node, Line):
         return Slice(node, start, stop)
-    if isinstance(node, Laps) and node.times is None and not start and stop < END:
-        (child,) = node.children
-        return Cycle(child, stop) if isinstance(child, Line) else Rationed(node, stop)
+    if node.endless and not start and stop < END:
+        first = node.inputs[0]
+        return (
+            Cycle(first, stop)
+            if isinstance(node, Laps) and isinstance(first, Line) and len(node.inputs) == 1
+            else Rationed(node, stop)
+        )
     if stop == END and (isinstance(node, Uncounted) or (isinstance(node, Filter) and not node.indexed)):
         return SkipPast(node, start)
-    return Dealt(node, start, stop)
+    return _varying(Dealt(node, start, stop))
+
+
+def _collates(node: Batches | Chunked) -> bool:
+    return isinstance(node, Batches) or isinstance(node.convert, _Collate)
+
+
+def _inherited_shuffle(node: Node) -> Shuffle | None:
+    """The shuffle below a step that fixes its order, with a buffer of about as many records."""
+    if not (shuffles := node.shuffles()):
+        return None
+    batches = [step.size or 1 for step in node.walk() if isinstance(step, Batches | Chunked) and _collates(step)]
+    return replace(shuffles[0], buffer_size=max(2, shuffles[0].buffer_size // prod(batches)))
+
+
+def _varying(node: Node) -> Node:
+    """Fixing which rows a shuffle gives must not fix their order for every epoch."""
+    shuffle = None if node.endless else _inherited_shuffle(node)
+    return Windows(node, shuffle.buffer_size, shuffle=shuffle, later_epochs_only=True) if shuffle else node
 
 
 def sharded(node: Node, parts: int, index: int) -> Node:
     """The same records in every epoch."""
     if _per_row(node) or (isinstance(node, Filter) and not node.indexed):
         return _under(node, sharded(node.inputs[0], parts, index))
-    return Slice(node, parts=(parts, index)) if isinstance(node, Line) else Bound(node, index, parts, "keep", True)
+    if isinstance(node, Line):
+        return Slice(node, parts=(parts, index))
+    if any(isinstance(step, Bound) for step in node.walk()):  # or its parts would depend on the number of workers
+        node = Dealt(node, 0, END)
+    return _varying(Bound(node, index, parts, "keep", True))
 
 
 def _selected(stretch: Stretch) -> Line:
@@ -148,6 +171,8 @@ def _selected(stretch: Stretch) -> Line:
         return Rows(_selected(stretch._replace(line=line.child)), line.op)
     if isinstance(line, Shuffled):
         scope, stop = line.concrete(context.session, scope, stop)
+        if (start, stop) == scope:  # then no seed has a say, and ranks with different ones agree
+            return replace(line, kept=line.scattered(context)[0].between(*scope))
         return replace(line, kept=line.order(context, scope)[0].select(start - scope[0], stop - scope[0]))
     if isinstance(line, Piecewise):
         parts = tuple(map(_selected, line.stretches(context, scope, start, stop)))
@@ -194,7 +219,9 @@ class Slice(Piecewise):
             return
         if not self._free:
             line = _selected(Stretch(self.child, context.frozen(), source, first, first + self.length(session)))
-            self._free.append(cast(Line, shuffled(line, self.shuffle)) if self.shuffle else line)
+            fixed = any(isinstance(step, Excerpt) and step.shuffles() for step in line.walk())
+            shuffle = self.shuffle or (_inherited_shuffle(self.child) if fixed else None)
+            self._free.append(cast(Line, shuffled(line, shuffle)) if shuffle else line)
         yield Stretch(self._free[0], context, scope, start, stop)
 
 
@@ -224,7 +251,10 @@ class SkipPast(Node):
         for _ in islice(stream.rows, self.count):
             pass
         # A slice counts skipped records too, unless an earlier step has already closed their gaps.
-        gaps = all(isinstance(node, Line | Each | Uncounted) for node in child.child.walk())
+        below = child.child
+        while isinstance(below, Each) and not below.op.skips:
+            below = below.child
+        gaps = isinstance(below, Line | Each)
         return child.over(sliced(child.child, stream.position()[1] + context.tally.skipped * gaps, END))
 
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:

@@ -107,8 +107,12 @@ class Windows(Chunked):
     label = "windows"
     convert: Callable[[Context, list[Row], int], Iterable[Row]] = _unchanged
     shuffle: Shuffle | None = None
+    #: For rows that a shuffle has already ordered for the first epoch.
+    later_epochs_only: bool = False
 
     def outputs(self, context: Context, consumer: Consumer, chunk: list[Row], first: int) -> Iterable[Row]:
+        if self.later_epochs_only and context.epoch == (0,):
+            return chunk
         key = derive_key(self.shuffle and self.shuffle.seed, context.epoch, consumer.index, first)
         return map(chunk.__getitem__, permutation(len(chunk), key).tolist())
 
@@ -154,9 +158,13 @@ class Dealt(Node):
     def settings(self) -> list[object]:
         return [self.start, None if self.stop == END else self.stop]
 
+    @property
+    def endless(self) -> bool:
+        return self.stop == END and self.child.endless
+
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
         if self.stop == END and consumer.count > 1 and not consumer.index:
-            warn("skip() after a step that regroups rows makes every reader read everything. Call skip() before it.")
+            warn("Here skip() or shard() makes every reader read everything. Index the shards, and call it earlier.")
         rows, stream, first = _numbered(self.child, context.frozen(), Consumer(), position)
         numbered = zip(range(first, self.stop), rows, strict=False)
         turn = (self.start + consumer.index) % consumer.count
@@ -183,6 +191,7 @@ class Rationed(Node):
     """`count` rows of an endless stream, divided among the consumers."""
 
     label = "ration"
+    endless = False
     child: Node
     count: int
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,23 +27,32 @@ class Laps(Node):
         return [self.times]
 
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
-        turn, inner = position or (0, None)
+        turn, inner, borrows = position or (0, None, False)
         current = Stream(iter(()), lambda: inner)
+        if self.times is None:  # shares of whole batches can be tiny, and a tiny share would repeat far too often
+            consumer = replace(consumer, batch_size=1)
 
         def rows() -> Iterator[Any]:
-            nonlocal turn, inner, current
-            width, idle = len(self.children), -1 if position else 0
+            nonlocal turn, inner, borrows, current
+            width, idle = len(self.children), -1 if inner is not None else 0
             while turn < (END if self.times is None else self.times * width):
-                current = self.children[turn % width].stream(context.lap(turn // width), consumer, inner)
+                reader = Consumer() if borrows else consumer
+                current = self.children[turn % width].stream(context.lap(turn // width), reader, inner)
                 idle += 1
                 for row in current.rows:
                     idle = 0
                     yield row
                 turn, inner, current = turn + 1, None, Stream(iter(()), lambda: None)
-                if self.times is None and idle >= width:  # an empty share would spin for ever
-                    return
+                if self.times is None and idle >= width:
+                    if borrows:
+                        return
+                    borrows, idle = True, 0  # with no share of its own, a reader repeats the whole
 
-        return Stream(rows(), lambda: [turn, current.position()])
+        return Stream(rows(), lambda: [turn, current.position(), borrows])
+
+    @property
+    def endless(self) -> bool:
+        return self.times is None or super().endless
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,31 +78,42 @@ class Alternate(Node):
             yield from edges.searchsorted(points, "right")[max(first - period * _PERIOD, 0) :].tolist()
 
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
-        width = len(self.children)
-        drawn, laps, starts = position or (0, [0] * width, [None] * width)
-        laps = list(laps)
+        width, consumer = len(self.children), replace(consumer, batch_size=1)
+        drawn, laps, starts, given = position or (0, [0] * width, [None] * width, [False] * width)
+        laps, given = list(laps), list(given)
         wanted = [source for source in range(width) if not self.probabilities or self.probabilities[source]]
         again = self.strategy == "all_exhausted"
         streams = [
             child.stream(context.lap(lap * again), consumer, start)
             for child, lap, start in zip(self.children, laps, starts, strict=True)
         ]
-        finished = any if self.strategy == "first_exhausted" else all
+
+        def finished() -> bool:
+            if self.strategy != "first_exhausted":
+                return all(laps[source] for source in wanted)
+            # A source of which this reader has no share has not run out, and must not cost it the others.
+            finite = [laps[source] for source in wanted if not self.children[source].endless]
+            return any(laps[source] and given[source] for source in wanted) or all(finite or laps)
 
         def rows() -> Iterator[Any]:
             nonlocal drawn
-            if finished(laps[source] for source in wanted):
+            if finished():
                 return
             for source in self._draws(context, consumer, drawn):
                 drawn += 1
                 if (row := next(streams[source].rows, None)) is None:
                     laps[source] += 1
-                    if finished(laps[other] for other in wanted):
+                    if finished():
                         return
-                    if again:
+                    if again and given[source]:
                         streams[source] = self.children[source].stream(context.lap(laps[source]), consumer, None)
                         row = next(streams[source].rows, None)
                 if row is not None:
+                    given[source] = True
                     yield row
 
-        return Stream(rows(), lambda: [drawn, list(laps), [stream.position() for stream in streams]])
+        return Stream(rows(), lambda: [drawn, list(laps), [stream.position() for stream in streams], list(given)])
+
+    @property
+    def endless(self) -> bool:
+        return (all if self.strategy == "first_exhausted" else any)(child.endless for child in self.children)

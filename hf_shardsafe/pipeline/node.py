@@ -82,6 +82,10 @@ class Node(ABC):
     def inputs(self) -> tuple[Node, ...]:
         return (child,) if (child := getattr(self, "child", None)) else getattr(self, "children", ())
 
+    @property
+    def endless(self) -> bool:
+        return any(node.endless for node in self.inputs)
+
     def walk(self) -> Iterator[Node]:
         yield self
         for node in self.inputs:

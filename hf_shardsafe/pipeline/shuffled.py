@@ -52,18 +52,22 @@ class Shuffled(Line):
     def length(self, session: Session, limit: int = END) -> int:
         return self.child.length(session, limit) if self.kept is None else min(self.kept.total, limit)
 
-    def order(self, context: Context, scope: Span) -> tuple[LocalOrder, bool]:
-        """The scope's order, and whether single records are cheap to seek to."""
-        latest = self._latest
-        if (line := latest.get("line")) is None or line[0] != context.epoch:
+    def scattered(self, context: Context) -> tuple[Runs, int]:
+        """The epoch's line, and how many of its blocks to read side by side."""
+        if (line := self._latest.get("line")) is None or line[0] != context.epoch:
             blocks, lanes = _blocks(self.child, context.session)
             blocks = blocks if self.kept is None else self.kept
-            line = latest["line"] = context.epoch, scatter(blocks, context.epoch), lanes
-        if (order := latest.get("order")) is None or order[0] != (context.epoch, scope):
+            line = self._latest["line"] = context.epoch, scatter(blocks, context.epoch), lanes
+        return line[1], line[2]
+
+    def order(self, context: Context, scope: Span) -> tuple[LocalOrder, bool]:
+        """The scope's order, and whether single records are cheap to seek to."""
+        line, lanes = self.scattered(context)
+        if (order := self._latest.get("order")) is None or order[0] != (context.epoch, scope):
             key = derive_key(self.shuffle.seed, context.epoch, scope[0])
-            local = LocalOrder(line[1].between(*scope), key, self.shuffle.buffer_size, line[2])
-            order = latest["order"] = (context.epoch, scope), local
-        return order[1], line[2] != WHOLE_SHARD_LANES
+            local = LocalOrder(line.between(*scope), key, self.shuffle.buffer_size, lanes)
+            order = self._latest["order"] = (context.epoch, scope), local
+        return order[1], lanes != WHOLE_SHARD_LANES
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
         scope, stop = self.concrete(context.session, scope, stop)

@@ -168,8 +168,20 @@ class GlobalPlan:
 
     def __init__(self, total: int, history: History, topology: Topology) -> None:
         self._total = total
-        self._start = min(total, sum(steps * shape.world_size * shape.batch_size for shape, steps in history))
-        self.schedule = Schedule(total - self._start, topology)
+        self._unread = Runs.of([(0, total)])
+        for shape, steps in history:
+            left, size = self._unread, shape.batch_size
+            earlier, passed = Schedule(left.total, shape), steps * shape.world_size * size
+            spans = [(passed, left.total)]
+            if 0 < steps == earlier.steps(0) - 1:  # a shortened batch has held its last record back
+                short = [
+                    rank for rank in range(shape.world_size) if earlier.delivered(rank, steps).sum() < steps * size
+                ]
+                spans[:0] = [
+                    (end - 1, end) for end in (passed - (shape.world_size - 1 - rank) * size for rank in short)
+                ]
+            self._unread = Runs.of(run for span in spans for run in left.between(*span))
+        self.schedule = Schedule(self._unread.total, topology)
 
     def reads(self, rank: int, worker: int, done: int) -> Iterator[Read]:
         shape, schedule = self.schedule.topology, self.schedule
@@ -195,5 +207,5 @@ class GlobalPlan:
             else:
                 spans = [(position(index), 1) for index in range(first, first + count)]
             for start, length in spans:
-                yield Read((0, self._total), self._start + start, self._start + start + length)
+                yield from (Read((0, self._total), *run) for run in self._unread.between(start, start + length))
             step += shape.num_workers

@@ -28,6 +28,11 @@ class Tally:
             warn(f"Skipped ({self.skipped} so far) {error}")
         self._judge(max(self.read + self.skipped, _EARLY_SAMPLE))
 
+    def mention(self, error: ShardError) -> None:
+        """Damage that cost no record."""
+        if not self._quiet:
+            warn(f"Read past {error}")
+
     def finish(self) -> None:
         if self.skipped:
             total = self.read + self.skipped

@@ -37,23 +37,64 @@ def read_span(
         batches, closed = _by_offset(context, catalog, number, first, stop, total, parsing), True
     else:
         batches, closed = read_shard(context, catalog, number, parsing), stop == total
-    left, damaged = stop - first, None
+    if parsing.skip:
+        yield from _aligned(context, catalog, number, first, stop, batches)
+        return
+    left = stop - first
     for batch in batches:
-        if parsing.skip:
-            damaged = next((item for item in batch if isinstance(item, Damage)), damaged)
-        if closed and len(batch) > left and not damaged:
-            raise catalog.stale(number, f"it has more than {total} records")
-        batch, left = batch[:left], max(left - len(batch), 0)
-        if not left:
+        if len(batch) >= left:
             # A reader that has its last record asks for no more, so the end is checked before that one is given.
-            if closed and not damaged and any(not isinstance(item, Damage) for rest in batches for item in rest):
+            if closed and (len(batch) > left or any(batches)):
                 raise catalog.stale(number, f"it has more than {total} records")
-            yield batch
+            yield batch[:left]
             return
+        left -= len(batch)
         yield batch
-    if not damaged:
-        raise catalog.stale(number, f"it has fewer than {total} records")
-    yield [damaged] * left  # the records that the damage took
+    raise catalog.stale(number, f"it has fewer than {total} records")
+
+
+def _aligned(
+    context: Context, catalog: Catalog, number: int, first: int, stop: int, batches: Iterator[Batch]
+) -> Iterator[Batch]:
+    """Each record at the position that its offset has in the index, and damage at the positions of the lost ones."""
+    session, marked = context.session, catalog.entry(context.session, number).marked
+    places = (catalog.locate(session, number, record) for record in range(first, stop))
+    place = next(places, None)
+    damage: Damage | None = None
+    unplaced: list[Damage] = []
+
+    def lost_before(offset: float) -> Iterator[Damage]:
+        nonlocal place
+        while place and place[0] < offset:
+            if damage is None:
+                raise catalog.stale(number, f"no record starts at offset {place[0]}")
+            yield unplaced.pop(0) if unplaced else damage
+            place = next(places, None)
+
+    held: Batch = []
+    for batch in batches:
+        if held:
+            yield held
+        held = []
+        for item in batch:
+            if isinstance(item, Damage):
+                unplaced.append(damage := item)
+                continue
+            held += lost_before(item[3])
+            if place and place[0] == item[3] and (not marked or place[1] == key_mark(item[0])):
+                held.append(item)
+                place = next(places, None)
+            elif damage is None:
+                raise catalog.stale(number, f"the record at offset {item[3]} is not the one that was indexed")
+        if not place:  # the end is checked before the last records are given
+            rest = [item for later in batches for item in later]
+            if not all(isinstance(item, Damage) for item in rest):
+                raise catalog.stale(number, "it has more records")
+            unplaced += rest
+    held += lost_before(float("inf"))
+    for item in unplaced:  # such as a checksum that fails after the last record
+        context.tally.mention(item.error)
+    yield held
 
 
 def _by_offset(

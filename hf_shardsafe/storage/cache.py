@@ -9,7 +9,7 @@ from pathlib import Path
 
 from isal.isal_zlib import crc32
 
-from hf_shardsafe.errors import Once, redact
+from hf_shardsafe.errors import Once
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.atomic import locked, write_atomically
 from hf_shardsafe.storage.shard import Access, Remote, Shard
@@ -34,7 +34,7 @@ class CachedRemote:
             _once.warn("version", f"{self._shard.url} has no ETag or date to tell its versions apart: not cached.")
         if version is None or start >= stop:
             return self._remote.fetch(start, stop)
-        name = digest(redact(self._shard.url), self.facts.size, version)
+        name = digest(self._shard.url, self.facts.size, version)
         numbers = range(start // _PAGE, -(-stop // _PAGE))
         pages = {number: self._load(f"{name}-{number}") for number in numbers}
         for missing, run in groupby(numbers, lambda number: not pages[number]):

@@ -49,11 +49,15 @@ def status_error(url: str, status: int, headers: Mapping[str, str]) -> Exception
         return AccessDeniedError(f"{place} Access was denied. {fix}, and check that the account may read this file.")
     if status in (404, 410):
         return MissingFileError(f"{place} The file was not found. Check its name and revision.")
-    return StorageError(f"{place} The server refused the request. Check the URL.")
+    return RefusedError(f"{place} The server refused the request. Check the URL.")
 
 
-class AccessDeniedError(StorageError, PermissionError):
+class RefusedError(StorageError):
     """Some servers also say this of files that do not exist."""
+
+
+class AccessDeniedError(RefusedError, PermissionError):
+    pass
 
 
 class Attempts:
@@ -69,6 +73,11 @@ class Attempts:
 
     def failed(self, error: Exception) -> None:
         """Wait before the next attempt, or raise if there is to be none."""
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            fix = "Name its authority's certificate in REQUESTS_CA_BUNDLE."
+            raise StorageError(
+                f"{printable(redact(self._url))}: the server's certificate is not trusted. {fix}"
+            ) from None
         self._failures += 1
         if self._failures > self._limits.retries:
             # A client library's own text may quote the request, query and all.

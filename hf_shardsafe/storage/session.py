@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from hf_shardsafe.storage.http_client import HttpClient
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.local import LocalFile
 from hf_shardsafe.storage.prefetch import GLANCE, Pace, PrefetchedFile
-from hf_shardsafe.storage.retry import AccessDeniedError
+from hf_shardsafe.storage.retry import RefusedError
 from hf_shardsafe.storage.shard import Access, File, Remote, Shard, is_http
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Session:
     """Everything starts on first use and ends with `close`, so local reading starts no thread."""
 
     def __init__(self) -> None:
-        self._owner = os.getpid()
+        self._owner, self._exiting = os.getpid(), sys.is_finalizing
         self._stopped = threading.Event()
         self._locks: dict[object, threading.Lock] = {}
         self._pools: dict[str, ThreadPoolExecutor] = {}
@@ -106,7 +107,7 @@ class Session:
                 return remote.fetch(0, limit)
         except (FileNotFoundError, NotADirectoryError, MissingFileError):
             return None
-        except AccessDeniedError:
+        except RefusedError:
             if is_http(shard.location):  # how buckets answer for a name that is not there
                 return None
             raise
@@ -120,7 +121,8 @@ class Session:
             return shard._replace(size=remote.facts.size, version=remote.facts.version)
 
     def close(self) -> None:
-        if self._owner != os.getpid():  # a forked copy shares its sockets with the parent
+        # A forked copy shares its sockets with the parent. An exiting interpreter has already joined the threads.
+        if self._exiting() or self._owner != os.getpid():
             return
         self._stopped.set()
         for client in list(self._clients.values()):

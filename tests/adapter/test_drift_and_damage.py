@@ -11,8 +11,10 @@ from datasets.distributed import split_dataset_by_node
 from support.shard_cases import basic, entry, npy, pack
 from support.shards import by_rank, flat, load, members_of, numbers, write_shards
 
+import hf_shardsafe
 from hf_shardsafe import ShardError, ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
+from hf_shardsafe.storage.shard import traffic
 
 quiet = pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
 
@@ -193,3 +195,61 @@ def test_names_cannot_drive_the_terminal(tmp_path):
         list(load(shard(tmp_path, [("\x1b[2J\x07.cls", b"x")])))
     assert str(caught.value).isprintable()
     assert "\\x1b[2J" in str(caught.value)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 9])
+def test_skip_keeps_the_positions_of_a_published_index(tmp_path, world_size):
+    members = [entry("folder", type=tarfile.DIRTYPE), *basic(300)[0]]
+    path = tmp_path / "data.tar"
+    main(["index", shard(tmp_path, members[1:101] + members[:1] + members[101:])])
+    blob = bytearray(path.read_bytes())
+    blob[50 * 2048] ^= 1  # the folder's header, which is no record
+    blob[512 + 199 * 2048 : 512 + 202 * 2048] = bytes(3 * 2048)
+    path.write_bytes(blob)
+    (tmp_path / "sizes.json").write_text('{"data.tar": 100}')
+    with pytest.warns(ShardSafeWarning) as caught:
+        parts = by_rank(load(path, on_error="skip", remainder="keep"), world_size)
+    assert flat(parts) == [n for n in range(300) if n not in (199, 200, 201)]
+    assert "offset 102400" in "".join(str(warning.message) for warning in caught)
+
+
+def test_skip_reports_a_checksum_that_fails_after_the_last_record(tmp_path):
+    path = tmp_path / "data.tgz"
+    path.write_bytes(gzip.compress(pack(basic(254)[0]), 0))
+    main(["index", str(path)])
+    path.write_bytes(path.read_bytes().replace(b"caption 7\0", b"caption 8\0"))
+    with pytest.warns(ShardSafeWarning) as caught:
+        list(load(path, on_error="skip", max_error_rate=1))
+    assert "may be wrong" in str(caught[0].message)
+
+
+def test_links_in_a_compressed_shard_take_a_few_passes(tmp_path):
+    files = [(f"{i}.txt", b"%d" % i * 9000) for i in range(200)]
+    links = [entry(f"l{i}.txt", type=tarfile.LNKTYPE, linkname=f"{199 - i}.txt") for i in range(200)]
+    (tmp_path / "data.tgz").write_bytes(packed := gzip.compress(pack(files + links), 0))
+    before = traffic.total
+    texts = [row["txt"] for row in load(tmp_path / "data.tgz")]
+    assert texts[200:] == texts[199::-1]
+    assert traffic.total - before < 5 * len(packed)
+
+
+def test_a_cards_features_drop_nothing_silently(tmp_path):
+    shard(tmp_path, [(f"{i}.json", json.dumps({"a": 1} if i < 5 else {"a": 0.5, "b": 2}).encode()) for i in range(6)])
+
+    def last_under(dtype):
+        columns = [{"name": "json", "struct": [{"name": "a", "dtype": dtype}]}]
+        columns += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
+        (tmp_path / "README.md").write_text(f"---\ndataset_info: {json.dumps({'features': columns})}\n---\n")
+        return list(hf_shardsafe.load_dataset(str(tmp_path), split="train", streaming=True))[-1]["json"]
+
+    assert last_under("int64") == {"a": 0.5, "b": 2}  # only the stock builder's guess
+    with pytest.warns(ShardSafeWarning, match="keys inside 'json'"):
+        assert last_under("float64") == {"a": 0.5}
+    with pytest.raises(ShardSafeError, match="does not fit float64"):
+        list(load(shard(tmp_path, [("0.cls", b"%d" % (2**53 + 1))]), features=Features({"cls": Value("float64")})))
+
+
+def test_a_label_with_a_bom_and_a_tar_with_no_record(tmp_path):
+    assert numbers(load(shard(tmp_path, [("0.cls", b"\xef\xbb\xbf7\r\n")]))) == [7]
+    with pytest.warns(ShardSafeWarning, match="KEY.FIELD"):
+        assert list(load(shard(tmp_path, [("one", b"1"), ("two", b"2")]))) == []

@@ -246,3 +246,49 @@ def test_uneven_steps_outside_our_loader_are_announced(uneven):
     assert len(caught) == 1
     with pytest.raises(ShardSafeError, match="hf-shardsafe index"):
         by_rank(load(uneven, index="off", remainder="pad"), 2)
+
+
+@quiet
+@pytest.mark.parametrize("index", ["auto", "off"])
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda ds: ds.take(60),
+        lambda ds: ds.shard(2, 0),
+        lambda ds: ds.filter(bool).take(60),
+        lambda ds: ds.batch(2).skip(9),
+    ],
+)
+def test_a_selection_from_a_shuffle_keeps_its_records_and_changes_its_order(uneven, index, select):
+    dataset, orders = select(load(uneven, index=index).shuffle(seed=0, buffer_size=30)), []
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        orders.append([str(row["cls"]) for row in dataset])
+    assert sorted(orders[0]) == sorted(orders[1]) == sorted(orders[2])
+    assert len(set(map(tuple, orders))) == 3
+
+
+def test_so_many_batches_of_an_endless_shuffle_follow_the_epoch(uneven):
+    dataset, seen = load(uneven).shuffle(seed=0, buffer_size=10).repeat(None).batch(4).take(5), set()
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        seen.update(flat(row["cls"] for row in dataset))
+    assert len(seen) > 20
+    assert sorted(numbers(load(uneven).repeat(None).take(5).shuffle(seed=0))) == list(range(5))
+
+
+def test_a_shard_of_a_shuffle_needs_no_common_seed(tmp_path):
+    dataset = load(write_shards(tmp_path, [10] * 100))
+    assert len({n for rank in range(4) for n in by_rank(dataset.shuffle(seed=rank).shard(2, 0), 4)[rank]}) == 500
+
+
+@quiet
+def test_nested_shards_of_uncounted_data_do_not_depend_on_workers(uneven):
+    half = load(uneven, index="off").shard(2, 0)
+    first = numbers(torch.utils.data.DataLoader(half.shard(2, 0), None, num_workers=2))
+    assert sorted(first + numbers(half.shard(2, 1))) == numbers(half)
+
+
+def test_a_column_that_was_left_out_stays_out_when_combined(uneven):
+    rows = list(concatenate_datasets([load(uneven).select_columns("cls").take(1), load(uneven).take(1)]))
+    assert [row["json"] for row in rows] == [None, {"n": 0}]

@@ -115,7 +115,9 @@ def test_given_features_select_and_convert(tmp_path, streaming):
             "nowhere": Value("int32"),
         }
     )
-    ours, theirs = load(path, streaming=streaming, features=features), stock(path, streaming, features=features)
+    ours = load(path, streaming=streaming, features=features)
+    # The stock builder of datasets 3 can only select columns when it is not streaming.
+    theirs = stock(path, streaming and not compat.LOWER_CASE_FIELDS, features=features)
     assert ours.features == theirs.features == features
     assert plain(list(ours)) == plain(list(theirs))
 
@@ -178,7 +180,11 @@ def test_methods_give_stock_rows(tmp_path, step):
     if step == "torch filter" and compat.LOWER_CASE_FIELDS:  # datasets 3 cannot run this one
         assert [int(row["cls"]) for row in ours] == [3, 4, 5, 6]
         return
-    assert plain(list(ours)) == plain(list(theirs))
+    expected = list(theirs)
+    if step.startswith(("filter", "decode threads")):  # before version 5, stock can leave images encoded here
+        for row in expected:
+            row["png"] = datasets.Image().decode_example(row["png"]) if isinstance(row["png"], dict) else row["png"]
+    assert plain(list(ours)) == plain(expected)
 
 
 def test_table_formats(tmp_path):

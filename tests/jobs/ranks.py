@@ -185,6 +185,11 @@ def lists_split_again():
 
 
 @scenario
+def same_shard_everywhere():
+    return len(DataLoader(load(FILES[:2]).shard(world, 0)))
+
+
+@scenario
 def levels_differ():
     return len(split_dataset_by_node(load(FILES[1:], index="off" if rank else "auto").take(0), rank, world).features)
 
@@ -195,7 +200,7 @@ def seeds_before_skip():
 
 
 results = {}
-for number, run in enumerate(SCENARIOS):
+for run in SCENARIOS:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -204,8 +209,7 @@ for number, run in enumerate(SCENARIOS):
             outcome = {"error": f"{type(error).__name__}: {error}"}
     results[run.__name__] = {**outcome, "warnings": [str(w.message) for w in caught if "Shard" in w.category.__name__]}
     dist.barrier()
-    if "error" in outcome or number >= len(SCENARIOS) - 3:
-        job.board().erase("conflict")  # a real job would have ended
+    job.board().erase("conflict")  # a real job would have ended
     dist.barrier()
 assert not ranks._unsent
 (folder / f"rank{rank}.json").write_text(json.dumps(results))

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# A known build of torch. Its CPU wheel is enough for everything here.
+TORCH ?= torch==2.13.0
+OLDER_DATASETS := 3.6 4.8
+
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+PYTEST := -m pytest -q --disable-plugin-autoload -p xdist -p pytest_timeout -n 2 --dist loadfile
+export HF_UPDATE_DOWNLOAD_COUNTS := 0
+export HF_HUB_DISABLE_TELEMETRY := 1
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: demo test lint test-newest test-older benchmark
+.PRECIOUS: .venv/with-% .venv-datasets-%/ready
+
+demo: .venv/with-demo
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
+
+test: lint test-newest test-older
+
+lint: .venv/with-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-newest: .venv/with-dev
+	$(BIN)/python $(PYTEST)
+
+test-older: $(OLDER_DATASETS:%=.venv-datasets-%/ready)
+	for version in $(OLDER_DATASETS); do .venv-datasets-$$version/bin/python $(PYTEST) tests/adapter || exit 1; done
+
+benchmark: .venv/with-benchmarks
+	$(BIN)/python benchmarks/run.py $(SECTIONS)
+
+.venv/with-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) $(TORCH)
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	touch $@
+
+# These see the main environment behind their own, so only what must differ is installed again.
+.venv-datasets-%/ready: .venv/with-dev
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(@D)/bin/python $(INSTALL) --no-warn-conflicts 'datasets==$*.*' 'huggingface_hub<$(if $(filter 3.%,$*),1,2)'
+	touch $@
