@@ -50,6 +50,6 @@ def run(root):
 
     require_same({name: sorted(pair for batch in make() for pair in pairs(batch)) for name, make in loaders.items()})
     seconds = race(
-        {name: lambda make=make: drain(make()) for name, make in loaders.items()}, time.perf_counter, slow=60
+        {name: lambda make=make: drain(make()) for name, make in loaders.items()}, time.perf_counter, budget=12
     )
     report(f"jpeg: {RECORDS:,} records decoded by 2 workers, wall time", seconds, RECORDS)

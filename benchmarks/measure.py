@@ -1,10 +1,9 @@
 """Timing and printing."""
 
-import gc
 import time
 from collections.abc import Callable, Iterable
 
-ROUNDS = 5
+FEWEST_ROUNDS, MOST_ROUNDS = 2, 30
 
 
 def drain(rows: Iterable) -> None:
@@ -13,18 +12,17 @@ def drain(rows: Iterable) -> None:
 
 
 def race(
-    runners: dict[str, Callable[[], object]], clock: Callable[[], float] = time.process_time, slow: float = 1.5
+    runners: dict[str, Callable[[], object]], clock: Callable[[], float] = time.process_time, budget: float = 3
 ) -> dict[str, float]:
-    """Each runner's best time. They take turns, so that noise falls on all alike; slow ones run twice only."""
-    best = dict.fromkeys(runners, float("inf"))
-    for round_ in range(ROUNDS):
+    """Each runner's best time. They take turns, so that noise falls on all alike, until each has spent `budget`."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for round_ in range(MOST_ROUNDS):
         for name, runner in runners.items():
-            if round_ < 2 or best[name] < slow:
-                gc.collect()
+            if round_ < FEWEST_ROUNDS or sum(times[name]) < budget:
                 start = clock()
                 runner()
-                best[name] = min(best[name], clock() - start)
-    return best
+                times[name].append(clock() - start)
+    return {name: min(taken) for name, taken in times.items()}
 
 
 def report(title: str, seconds: dict[str, float], items: int, unit: str = "records/s") -> None:

@@ -27,11 +27,10 @@ def run(root):
 
 
 def split_and_shuffled(files, kind, records):
-    dataset, unindexed = peers.ours(files), peers.ours(files, index="off")
+    dataset = peers.ours(files)
     parts = [split_dataset_by_node(dataset.shuffle(seed=0), rank, 8) for rank in range(8)]
     require_same(
         {"in order": [row["__key__"] for row in dataset], "split": sorted(r["__key__"] for p in parts for r in p)}
     )
     runners = {"shuffled over 8 ranks": lambda: [drain(part) for part in parts], "in order": lambda: drain(dataset)}
-    runners["in order, no index"] = lambda: drain(unindexed)
-    report(f"{kind}: {records:,} records, CPU time of all ranks", race(runners), records)
+    report(f"{kind}: {records:,} records, CPU time of all ranks", race(runners, budget=12), records)

@@ -33,6 +33,6 @@ def run(root):
     )
     report(
         f"TFRecord: {RECORDS:,} records, CPU time",
-        race({n: lambda r=r: drain(r()) for n, r in readers.items()}),
+        race({n: lambda r=r: drain(r()) for n, r in readers.items()}, budget=8),
         RECORDS,
     )

@@ -6,7 +6,7 @@ This only ever saves time: at anything unusual it declines, and protobuf parses 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,13 @@ class _Cursor:
         return [data[a:b] for a, b in zip(start.tolist(), stop.tolist(), strict=True)]
 
 
+def _apart(values: NDArray[Any], edges: Integers) -> list[Any]:
+    """Copies, because a view would keep, and send between processes, all its neighbours."""
+    if edges[1] and (np.diff(edges) == edges[1]).all():
+        return list(map(np.ndarray.copy, values.reshape(-1, edges[1])))
+    return [values[a:b].copy() for a, b in pairwise(edges.tolist())]
+
+
 def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
     step, arrays = max(1, _VARINT_BYTES_AT_ONCE * len(packed) // max(int(sizes.sum()), 1)), []
     for first in range(0, len(packed), step):
@@ -73,7 +80,7 @@ def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
         counts = ends.searchsorted(edges)
         _require(counts[-1] < len(ends) and (ends[counts] == edges).all())
         values = _varints(_words(joined)[1:].take(ends[:-1]))[0]
-        arrays += [values[a:b].astype(np.int64) for a, b in pairwise(counts.tolist())]
+        arrays += _apart(values.astype(np.int64), counts)
     return arrays
 
 
@@ -88,7 +95,7 @@ def _column(cursor: _Cursor, start: Integers, stop: Integers) -> list[Any]:
         return _integers(packed, sizes)
     _require(not (sizes % 4).any())
     values = np.frombuffer(b"".join(packed), "<f4").astype(np.float32, copy=False)
-    return [values[a:b].copy() for a, b in pairwise([0, *(sizes.cumsum() // 4).tolist()])]
+    return _apart(values, np.concatenate([[0], sizes.cumsum() // 4]))
 
 
 def parse_examples(data: bytes, starts: Sequence[int], stops: Sequence[int]) -> list[dict[str, Any]] | None:
@@ -113,4 +120,4 @@ def parse_examples(data: bytes, starts: Sequence[int], stops: Sequence[int]) -> 
         _require(names and (at == end).all())
     except (_UnusualError, UnicodeDecodeError):
         return None
-    return [dict(zip(names, values, strict=False)) for values in zip(*columns, strict=True)]
+    return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))

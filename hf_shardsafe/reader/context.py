@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
 from hf_shardsafe.plan.shuffle import SMALL_RECORD_BYTES
@@ -14,6 +15,7 @@ from hf_shardsafe.storage.session import Session
 
 _LANE_CHUNK_BYTES = 1 << 20
 _SHORTEST_CHUNK = 1 << 18
+_LARGE_BLOCK = 31 << 20
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,16 @@ class Context:
         return replace(self, epoch=(0,))
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands freed chunks back to the kernel, which must then map them in again, until it has seen a large
+    block freed. This one is never touched, so it costs nothing."""
+    bytes(_LARGE_BLOCK)
+
+
 @contextmanager
 def reading(epoch: int = 0) -> Iterator[Context]:
+    _keep_freed_memory()
     with Session() as session:
         context = Context(session, (epoch,))
         yield context
