@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import datasets
@@ -60,6 +61,16 @@ MEDIA_BY_EXTENSION = {
     for extension in getattr(_StockWebDataset, f"{kind.upper()}_EXTENSIONS", ())
 }
 MEDIA = tuple(getattr(datasets, kind) for kind in ("Image", "Audio", "Video", "Mesh", "Pdf") if hasattr(datasets, kind))
+
+
+def _lock_scripts_only(path: str) -> Any:
+    """datasets 3 takes any outside builder for a script, and writes a lock beside its package, writable or not."""
+    return nullcontext() if path.startswith(__file__.removesuffix("compat.py")) else _script_lock(path)
+
+
+_script_lock: Any = getattr(datasets.streaming, "lock_importable_file", None)
+if _script_lock:
+    datasets.streaming.lock_importable_file = _lock_scripts_only
 
 
 def list_of(feature: Any, *, batch: bool = False) -> Any:

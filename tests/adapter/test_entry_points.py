@@ -213,3 +213,8 @@ def test_the_example_script(tmp_path, monkeypatch):
         dataset = __import__("boxes").Boxes(base_path=str(folder)).as_streaming_dataset("train")
     assert next(iter(dataset))["csv"] == [{"label": "cat", "box": [1.0, 2.0, 3.0, 4.0]}]
     assert by_rank(dataset, 2) == [[0, 1, 2], [3, 4, 3]]
+
+
+def test_nothing_is_written_beside_the_package(uneven):
+    load(uneven)
+    assert not (ROOT / "hf_shardsafe.lock").exists()
