@@ -19,6 +19,7 @@ os.environ.update(_HUB.env, HF_HOME=_HOME, HF_DATASETS_DISABLE_PROGRESS_BARS="1"
 import datasets  # noqa: E402
 
 import hf_shardsafe  # noqa: E402
+from hf_shardsafe.index import catalog  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 settings.register_profile(
@@ -52,3 +53,11 @@ def uneven(tmp_path):
     from support.shards import write_shards
 
     return write_shards(tmp_path / "uneven", [50, 30, 20, 3])
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The names of the shards that have been scanned."""
+    scanned = []
+    monkeypatch.setattr(catalog, "scan", lambda *args, real=catalog.scan: scanned.append(args[2].name) or real(*args))
+    return scanned

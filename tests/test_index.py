@@ -21,13 +21,6 @@ NEVER_SCAN = {"limits": {"local_scan_bytes": 0, "remote_scan_bytes": 0}}
 
 
 @pytest.fixture
-def scans(monkeypatch):
-    scanned = []
-    monkeypatch.setattr(catalog, "scan", lambda *args, real=catalog.scan: scanned.append(args[2].name) or real(*args))
-    return scanned
-
-
-@pytest.fixture
 def indexed(tmp_path, cache):
     pattern = write_shards(tmp_path / "data", COUNTS)
     assert main(["index", str(tmp_path / "data")]) == 0

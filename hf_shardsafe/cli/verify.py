@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from hf_shardsafe.adapter.decode import Decode
+from hf_shardsafe.adapter.markup import count_text
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
@@ -92,6 +93,6 @@ def run(arguments: Namespace) -> Report:
             for count, found in progress(checks, len(listed), f"Verifying {split}"):
                 shards, records, problems = shards + 1, records + count, problems + found
     described = [{"shard": p.shard, "key": p.key, "offset": p.offset, "problem": redact(p.cause)} for p in problems]
-    summary = f"{records:,} records in {shards:,} shards: {len(problems):,} problem{'s' * (len(problems) != 1)}"
+    summary = f"{records:,} records in {shards:,} shards: {count_text(len(problems), 'problem')}"
     data = {"shards": shards, "records": records, "problems": described}
     return Report(data, [*map(str, problems), summary], int(bool(problems)))

@@ -30,7 +30,7 @@ def _require(condition: Any) -> None:
         raise _UnusualError
 
 
-def _words(data: bytes) -> NDArray[np.uint32]:
+def words_of(data: bytes) -> NDArray[np.uint32]:
     """The four bytes that begin at each offset."""
     return np.ndarray(len(data) - 3, "<u4", data, 0, (1,))
 
@@ -48,7 +48,7 @@ def _varints(words: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 class _Cursor:
     def __init__(self, data: bytes) -> None:
-        self.data, self._bytes, self._words = data, np.frombuffer(data, np.uint8), _words(data)
+        self.data, self._bytes, self._words = data, np.frombuffer(data, np.uint8), words_of(data)
 
     def field(self, at: Integers, tag: int, end: Integers | None = None) -> tuple[Integers, Integers]:
         """Where the content of the field at each offset starts and stops. With `end`, it must reach just there."""
@@ -79,7 +79,7 @@ def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
         edges = np.concatenate([[0], sizes[first : first + step].cumsum()])
         counts = ends.searchsorted(edges)
         _require(counts[-1] < len(ends) and (ends[counts] == edges).all())
-        values = _varints(_words(joined)[1:].take(ends[:-1]))[0]
+        values = _varints(words_of(joined)[1:].take(ends[:-1]))[0]
         arrays += _apart(values.astype(np.int64), counts)
     return arrays
 

@@ -6,13 +6,14 @@ import re
 import struct
 from collections.abc import Iterator
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
 
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, Parsing, Record, overrun
-from hf_shardsafe.formats.example_bulk import parse_examples
+from hf_shardsafe.formats.example_bulk import parse_examples, words_of
 from hf_shardsafe.storage.shard import File
 
 #: A record's payloads are its bytes, and then its features if they were parsed along with its neighbours'.
@@ -27,9 +28,13 @@ _unpack_crc = struct.Struct("<I").unpack_from
 _CANDIDATE = re.compile(rb"(?=\0\0\0(?!\0\0\0\0)....)", re.DOTALL)
 
 
-def _masked_crc(data: bytes) -> int:
-    crc: int = crc32c(data)
+def _masked(crc: Any) -> Any:
+    """A CRC as it is stored. Takes an integer or an array of uint32."""
     return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
+
+
+def _masked_crc(data: bytes) -> int:
+    return int(_masked(crc32c(data)))
 
 
 def _headers_in(data: bytes) -> Iterator[tuple[int, int]]:
@@ -110,9 +115,7 @@ class TFRecords(Format):
         if not payloads:
             return 0
         computed = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
-        sound = (computed >> 15 | computed << 17) + np.uint32(_MASK) == np.ndarray(len(data) - 3, "<u4", data, 0, (1,))[
-            stops
-        ]
+        sound = _masked(computed) == words_of(data)[stops]
         if not sound.all():
             count = int(sound.argmin())
             at = starts[count] - _HEADER

@@ -122,12 +122,9 @@ def sliced(node: Node, start: int, stop: int) -> Node:
     if isinstance(node, Line):
         return Slice(node, start, stop)
     if node.endless and not start and stop < END:
-        first = node.inputs[0]
-        return (
-            Cycle(first, stop)
-            if isinstance(node, Laps) and isinstance(first, Line) and len(node.inputs) == 1
-            else Rationed(node, stop)
-        )
+        if isinstance(node, Laps) and node.times is None and isinstance(node.children[0], Line):
+            return Cycle(node.children[0], stop)
+        return Rationed(node, stop)
     if stop == END and (isinstance(node, Uncounted) or (isinstance(node, Filter) and not node.indexed)):
         return SkipPast(node, start)
     return _varying(Dealt(node, start, stop))

@@ -172,14 +172,13 @@ class GlobalPlan:
         for shape, steps in history:
             left, size = self._unread, shape.batch_size
             earlier, passed = Schedule(left.total, shape), steps * shape.world_size * size
-            spans = [(passed, left.total)]
+            spans: list[Span] = []
             if 0 < steps == earlier.steps(0) - 1:  # a shortened batch has held its last record back
-                short = [
-                    rank for rank in range(shape.world_size) if earlier.delivered(rank, steps).sum() < steps * size
-                ]
-                spans[:0] = [
-                    (end - 1, end) for end in (passed - (shape.world_size - 1 - rank) * size for rank in short)
-                ]
+                for rank in range(shape.world_size):
+                    if earlier.delivered(rank, steps).sum() < steps * size:
+                        end = passed - (shape.world_size - 1 - rank) * size
+                        spans.append((end - 1, end))
+            spans.append((passed, left.total))
             self._unread = Runs.of(run for span in spans for run in left.between(*span))
         self.schedule = Schedule(self._unread.total, topology)
 

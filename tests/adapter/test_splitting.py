@@ -8,7 +8,6 @@ from datasets.distributed import split_dataset_by_node
 from support.shards import batches, by_rank, flat, load, numbers, through_json, write_shards
 
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
-from hf_shardsafe.index import catalog
 
 EVERYTHING = list(range(103))
 quiet = pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
@@ -20,13 +19,6 @@ def same(row):
 
 def not_sevens(row):
     return row["cls"] % 7 != 0
-
-
-@pytest.fixture
-def scans(monkeypatch):
-    scanned = []
-    monkeypatch.setattr(catalog, "scan", lambda *args, real=catalog.scan: scanned.append(args[2].name) or real(*args))
-    return scanned
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 4, 7, 110])
