@@ -18,7 +18,6 @@ RANKS, EPOCHS = 4, 5
 
 
 def train(folder: str) -> None:
-    dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
     hf_shardsafe.register()
@@ -51,7 +50,6 @@ def train(folder: str) -> None:
         for number, (records, steps, size) in enumerate(reports):
             print(f"{number:4}  {len(records):7}  {steps:5}  {size:10,}")
         print(f"{len({record for records, _, _ in reports for record in records}):,} different records")
-    dist.destroy_process_group()
 
 
 def main() -> int:
@@ -65,4 +63,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(train(sys.argv[1]) if len(sys.argv) > 1 else main())
+    if len(sys.argv) == 1:
+        sys.exit(main())
+    dist.init_process_group("gloo")
+    train(sys.argv[1])
+    digits.leave_job()

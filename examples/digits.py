@@ -1,5 +1,6 @@
 """What the training examples share: scikit-learn's handwritten digits as three uneven shards, and a small model."""
 
+import gc
 import json
 import os
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+# Imported later, this would keep the process group alive in its default arguments, and gloo can abort at exit.
+import torch.distributed.nn
 
 import hf_shardsafe
 
@@ -36,6 +40,13 @@ def to_tensors(row: dict) -> dict:
 def load(folder: str | Path):
     dataset = hf_shardsafe.load_dataset(str(folder), split="train", streaming=True)
     return dataset.shuffle(seed=0).map(to_tensors, remove_columns=dataset.column_names)
+
+
+def leave_job() -> None:
+    """Stop gloo's threads while Python still runs. Call it once nothing refers to the DDP model."""
+    gc.collect()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 class Model(torch.nn.Module):

@@ -21,8 +21,8 @@ def train(shards: str, dispatch: bool, epochs: int = 2) -> None:
             optimizer.zero_grad()
             accelerator.backward(model(**batch)["loss"])
             optimizer.step()
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     train(sys.argv[1], dispatch=sys.argv[2:] == ["dispatch"])
+    digits.leave_job()

@@ -36,8 +36,8 @@ def train(shards: str, checkpoint: Path, epochs: int = 2) -> None:
             if rank == 0:
                 torch.save({name: part.state_dict() for name, part in parts.items()}, f"{checkpoint}.new")
                 os.replace(f"{checkpoint}.new", checkpoint)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     train(sys.argv[1], Path(sys.argv[2]))
+    digits.leave_job()

@@ -40,3 +40,4 @@ def train(dataset, output: str, checkpoint: str | None = None) -> None:
 
 if __name__ == "__main__":
     train(digits.load(sys.argv[1]), *sys.argv[2:])
+    digits.leave_job()

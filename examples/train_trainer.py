@@ -32,3 +32,4 @@ def train(shards: str, output: str, checkpoint: str | None = None, trainer: type
 
 if __name__ == "__main__":
     train(*sys.argv[1:])
+    digits.leave_job()

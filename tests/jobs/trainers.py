@@ -48,7 +48,6 @@ elif kind == "accelerate":
 
     import hf_shardsafe
 
-    Accelerator.end_training = lambda self: None
     for dispatch in (True, False):
         run(f"dispatch={dispatch}", train_accelerate.train, shards, dispatch)
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
@@ -82,3 +81,5 @@ else:
         run(name, train_lightning.train, dataset, f"{output}/{name}")
         for step in (2, 5, 7):
             run(f"{name}{step}", train_lightning.train, dataset, f"{output}/again", f"{output}/{name}/step={step}.ckpt")
+
+digits.leave_job()

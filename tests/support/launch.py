@@ -14,7 +14,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def start(command, env=None, cwd=None):
-    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join([str(ROOT / "tests"), str(JOBS / "startup"), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
         list(map(str, command)),
         env={**os.environ, **_OFFLINE, "PYTHONPATH": paths, **(env or {})},
@@ -37,6 +37,7 @@ def finish(process, timeout=240, check=True):
             os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"hung: {process.args}\n{process.communicate(timeout=10)[1][-6000:]}") from None
     assert not check or process.returncode == 0, f"{out[-2000:]}\n{err[-8000:]}"
+    assert not check or "gloo outlives" not in err, "End the job with a destroyed and unreferenced process group."
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 

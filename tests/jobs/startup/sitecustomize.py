@@ -1,0 +1,20 @@
+"""Runs in every process that the tests launch.
+
+A gloo thread that is alive when Python shuts down aborts the process, but only on a busy machine. Reporting the
+thread makes that a failure every time.
+"""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+@atexit.register
+def report_gloo_threads():
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if "gloo_runloop" in name.read_text():
+                print(f"gloo outlives rank {os.environ.get('RANK')}", file=sys.stderr)
+                return
