@@ -7,18 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from itertools import repeat
+from typing import Any, ClassVar, NamedTuple
 
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.compression import InflatedFile, detect
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import File, Shard
 
 #: Key, field names, their bytes (None where unwanted), offset, shard. Plain tuples are the cheapest to make.
 Record = tuple[str, tuple[str, ...], Sequence[Any], int, Shard]
 
 HEAD_BYTES = 512
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 3 << 20
+BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
 FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
 
 
@@ -49,12 +52,37 @@ class Parsing:
     wanted: Callable[[str], bool] | None = None
 
 
+class Run(NamedTuple):
+    """Adjacent records with the same fields, found in a buffer but not yet copied out of it.
+
+    `starts` and `stops` have a row for each record and a column for each field. `offsets` ends with the run's end.
+    """
+
+    keys: list[str]
+    fields: tuple[str, ...]
+    starts: Integers
+    stops: Integers
+    offsets: Integers
+
+    def payloads(self, data: Any, parsing: Parsing, order: Integers | slice = slice(None)) -> Iterator[tuple[Any, ...]]:
+        starts, stops = self.starts[order], self.stops[order]
+        columns = [
+            (data[a:b] for a, b in zip(starts[:, column].tolist(), stops[:, column].tolist(), strict=True))
+            if parsing.wanted is None or parsing.wanted(name)
+            else repeat(None, len(starts))
+            for column, name in enumerate(self.fields)
+        ]
+        return zip(*columns, strict=True)
+
+
 class Format(ABC):
     name: ClassVar[str]
     file_names: ClassVar[re.Pattern[str]]
     #: How a written file is named, and what ends it.
     suffix: ClassVar[str]
     trailer: ClassVar[bytes] = b""
+    #: Whether `parse_joined` is worth trying.
+    parses_joined: ClassVar[bool] = False
     #: Suffixes of a text file beside each shard that lists its records' offsets and lengths.
     offset_sidecars: ClassVar[tuple[str, ...]] = ()
 
@@ -73,6 +101,10 @@ class Format(ABC):
     @abstractmethod
     def encode(self, record: Record) -> Iterator[bytes]:
         """The record as it is stored."""
+
+    def parse_joined(self, data: memoryview, parsing: Parsing) -> Run | None:
+        """Whole records from many places, laid end to end, if they can be parsed at once. Keys may repeat."""
+        return None
 
     def nests(self, record: Record) -> bool:
         """Whether the record holds a file of this format, whose headers could fool `boundary`."""

@@ -6,10 +6,22 @@ import re
 import tarfile
 from collections.abc import Iterator
 from itertools import repeat
+from operator import eq
 from typing import Any
 
 from hf_shardsafe.errors import ShardError, warn
-from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, MisalignedError, Parsing, Record, overrun
+from hf_shardsafe.formats.base import (
+    BULK_RECORD_BYTES,
+    FETCH_AGAIN,
+    Batch,
+    Damage,
+    Format,
+    MisalignedError,
+    Parsing,
+    Record,
+    Run,
+    overrun,
+)
 from hf_shardsafe.formats.tar_bulk import parse_run
 from hf_shardsafe.formats.tar_headers import BLOCK, OTHER, REGULAR, Headers, is_header, text
 from hf_shardsafe.formats.tar_indirect import Indirect
@@ -17,7 +29,6 @@ from hf_shardsafe.formats.tar_names import SeenKeys, is_note, scattered, split_n
 from hf_shardsafe.storage.shard import File
 
 _FAR = 1 << 62
-_SMALL_RECORD = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
 _FIRST_CHUNK = 1 << 15
 _SHORTEST_RUN = 1 << 14
 _END_PADDING = 10240 + BLOCK  # two end blocks, then up to tar's default record size
@@ -28,6 +39,7 @@ class Tar(Format):
     name = "tar"
     suffix = ".tar"
     trailer = bytes(2 * BLOCK)
+    parses_joined = True
     file_names = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 
     def recognises(self, head: bytes) -> bool:
@@ -38,6 +50,9 @@ class Tar(Format):
             header = tarfile.TarInfo(f"{record[0]}.{field}")
             header.size = len(data)
             yield from (header.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % BLOCK))
+
+    def parse_joined(self, data: memoryview, parsing: Parsing) -> Run | None:
+        return parse_run(data, True, parsing.limits.member_bytes)
 
     def nests(self, record: Record) -> bool:
         _, fields, payloads, *_ = record
@@ -108,7 +123,7 @@ class _Reader:
             if batch:
                 self._found = True
                 yield batch
-                small = self._position - start < min(_SMALL_RECORD, chunk // 8) * len(batch)
+                small = self._position - start < min(BULK_RECORD_BYTES, chunk // 8) * len(batch)
             if failure:
                 raise failure
             size = min(chunk, size * 4)
@@ -121,14 +136,22 @@ class _Reader:
             return False
         closed = left <= size + size // 2
         data = self._file.read(start, left if closed else size)
-        run = parse_run(data, start, closed and len(data) == left, parsing.wanted, parsing.limits.member_bytes)
-        if run is None or (run.end - start < len(data) // 4 and self._stop - run.end > size):
-            self._headers.buffer, self._headers.base = data, start
+        run = parse_run(data, closed and len(data) == left, parsing.limits.member_bytes)
+        worthwhile = run and (run.offsets[-1] >= len(data) // 4 or left - run.offsets[-1] <= size)
+        if run and worthwhile and self._take(batch, run, data):
+            return True
+        self._headers.buffer, self._headers.base = data, start
+        return False
+
+    def _take(self, batch: Batch, run: Run, data: bytes) -> bool:
+        keys, shard = run.keys, self._file.shard
+        if any(map(eq, keys, keys[1:])):  # one record with duplicate members
             return False
-        if not parsing.unsorted and (key := self._seen.conflict(run.keys, run.fields)):
-            raise scattered(self._file.shard, key, run.offsets[run.keys.index(key)])
-        batch += zip(run.keys, repeat(run.fields), run.payloads, run.offsets, repeat(self._file.shard))
-        self._position = run.end
+        offsets = (run.offsets + self._position).tolist()
+        if not self._parsing.unsorted and (key := self._seen.conflict(keys, run.fields)):
+            raise scattered(shard, key, offsets[keys.index(key)])
+        batch += zip(keys, repeat(run.fields), run.payloads(data, self._parsing), offsets, repeat(shard))
+        self._position = offsets[-1]
         return True
 
     def _field(self, suffix: bytes) -> tuple[str, bool]:

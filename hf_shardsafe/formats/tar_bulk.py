@@ -1,17 +1,14 @@
-"""Runs of small, alike records, parsed and checked a megabyte at a time.
+"""Runs of alike records, parsed and checked many headers at a time.
 
 This only ever saves time: at anything unusual it declines, and the member-by-member reader decides.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from itertools import repeat
-from typing import Any, NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_shardsafe.formats.base import Run
 from hf_shardsafe.formats.tar_headers import BLOCK, PAX_WORDS, text
 from hf_shardsafe.formats.tar_names import are_plain_keys, split_name
 from hf_shardsafe.plan.hashing import Integers
@@ -25,14 +22,7 @@ _WEIGHTS[11:, 2] = 1
 _DIGITS_TO_SPACES = 8 * 32 - 6 * 48 - 32
 _CHECKSUM_END = int.from_bytes(b"\0 ", "little")
 _REGULAR, _PAX = ord("0"), ord("x")
-
-
-class Run(NamedTuple):
-    keys: list[str]
-    fields: tuple[str, ...]
-    payloads: Iterable[tuple[Any, ...]]
-    offsets: list[int]
-    end: int
+_SHORT_NAME = 32  # a narrow column is quicker to strip of its padding
 
 
 def _sound_headers(blocks: NDArray[np.uint8]) -> tuple[Integers, Integers, Integers, NDArray[np.uint8]]:
@@ -88,16 +78,19 @@ def _keys(names: list[bytes], fields: tuple[str, ...]) -> list[str]:
             return []
     joined = "\0".join(keys)
     count = len(names) // width
-    if keys.pop() or not len(set(keys)) == joined.count("\0") == count or not are_plain_keys(joined, fields):
+    if keys.pop() or not len(keys) == joined.count("\0") == count or not are_plain_keys(joined, fields):
         return []
     return keys
 
 
-def parse_run(data: bytes, base: int, closed: bool, wanted: Callable[[str], bool] | None, largest: int) -> Run | None:
-    """The whole records at the start of `data`, which lies at offset `base`. `closed`: a record ends with it."""
+def parse_run(data: bytes | memoryview, closed: bool, largest: int) -> Run | None:
+    """The whole records at the start of `data`. The caller checks that neighbours have different keys.
+
+    `closed`: a record ends with `data`.
+    """
     blocks = np.frombuffer(data, np.uint8, len(data) & -BLOCK).reshape(-1, BLOCK)
     at, sizes, following, heads = _sound_headers(blocks)
-    names = np.ndarray(len(at), "S100", heads, 0, (BLOCK,))
+    names = np.ndarray(len(at), "S100" if heads[:, _SHORT_NAME].any() else f"S{_SHORT_NAME}", heads, 0, (BLOCK,))
     if (pax := heads[:, 156] == _PAX).any():
         if not _harmless(blocks, at[pax], sizes[pax]):
             return None
@@ -116,13 +109,6 @@ def parse_run(data: bytes, base: int, closed: bool, wanted: Callable[[str], bool
         keys.pop()
         if not keys:
             return None
-    starts = (at[:count] + 1) * BLOCK
-    first, last = starts.tolist(), (starts + sizes[:count]).tolist()
-    columns = [
-        [data[a:b] for a, b in zip(first[column::width], last[column::width], strict=True)]
-        if wanted is None or wanted(field)
-        else repeat(None, len(keys))
-        for column, field in enumerate(fields)
-    ]
-    offsets = [base, *(following[width - 1 : count : width] * BLOCK + base).tolist()]
-    return Run(keys, fields, zip(*columns, strict=True), offsets, offsets.pop())
+    starts, sizes, ends = (at[:count] + 1) * BLOCK, sizes[:count], following[:count] * BLOCK
+    offsets = np.concatenate([[0], ends[width - 1 :: width]])
+    return Run(keys, fields, starts.reshape(-1, width), (starts + sizes).reshape(-1, width), offsets)

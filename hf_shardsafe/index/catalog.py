@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -232,6 +232,13 @@ class Catalog:
         """A record's offset, and the checksum of its key."""
         offsets, marks = self.page(session, number, record // PAGE_RECORDS)
         return int(offsets[record % PAGE_RECORDS]), int(marks[record % PAGE_RECORDS])
+
+    def locate_all(self, session: Session, number: int, first: int, stop: int) -> Iterator[Page]:
+        """The same for a range of records, in pieces."""
+        for page in range(first // PAGE_RECORDS, -(-stop // PAGE_RECORDS)):
+            offsets, marks = self.page(session, number, page)
+            part = slice(max(first - page * PAGE_RECORDS, 0), stop - page * PAGE_RECORDS)
+            yield Page(offsets[part], marks[part])
 
     def stale(self, number: int, finding: str) -> StaleIndexError:
         url = self.shards[number].url

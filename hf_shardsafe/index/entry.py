@@ -29,6 +29,13 @@ def key_mark(key: str) -> int:
     return zlib.crc32(key.encode("utf-8", "surrogateescape"))
 
 
+def key_marks(keys: list[str]) -> list[int]:
+    try:
+        return list(map(zlib.crc32, map(str.encode, keys)))
+    except UnicodeEncodeError:
+        return list(map(key_mark, keys))
+
+
 def encode_page(page: Page) -> bytes:
     """Gaps in place of offsets, and each byte of a number beside its peers, which is what compresses."""
     gaps = np.diff(page.offsets, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8)

@@ -9,14 +9,13 @@ from dataclasses import replace
 from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import NamedTuple
-from zlib import crc32
 
 import numpy as np
 
-from hf_shardsafe.formats.base import CHUNK_BYTES, Batch, Damage, Format, Parsing, Record, no_field
+from hf_shardsafe.formats.base import CHUNK_BYTES, Damage, Format, Parsing, Record, no_field
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.formats.tar_names import scattered
-from hf_shardsafe.index.entry import PAGE_RECORDS, Entry, Page, encode_page, fingerprint, key_mark
+from hf_shardsafe.index.entry import PAGE_RECORDS, Entry, Page, encode_page, fingerprint, key_marks
 from hf_shardsafe.storage.prefetch import ALONE
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Access, File, Shard
@@ -60,7 +59,7 @@ def scan(
                         coverage.setdefault(field, [0, len(offsets)])[0] += len(starts)
                 offsets.extend(starts)
                 layouts += array("I", [layout_numbers.setdefault(frozenset(fields), len(layout_numbers))]) * len(starts)
-            marks.extend(map(measure.of, batch) if measure else _key_marks(batch))
+            marks.extend(map(measure.of, batch) if measure else key_marks(list(map(itemgetter(0), batch))))
         if len(layout_numbers) > 1 and not measure:
             _check_adjacent(file, form, parsing, Page(np.asarray(offsets), np.asarray(marks)), layouts)
         shard = session.probe(shard, access)
@@ -69,13 +68,6 @@ def scan(
     page_ends, pages = _paged(offsets, marks)
     entry = Entry(shard.size or 0, shard.version, sampled, len(offsets), codec, coverage, page_ends, pages=pages)
     return replace(entry, marked=False, measured=sum(marks)) if measure else entry
-
-
-def _key_marks(batch: Batch) -> list[int]:
-    try:
-        return list(map(crc32, map(str.encode, map(itemgetter(0), batch))))
-    except UnicodeEncodeError:
-        return [key_mark(record[0]) for record in batch]
 
 
 def _check_adjacent(file: File, form: Format, parsing: Parsing, page: Page, layouts: array[int]) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from hf_shardsafe.pipeline.node import END, WHOLE, Line, Shuffle
 from hf_shardsafe.pipeline.pieces import Excerpt
 from hf_shardsafe.pipeline.rows import Rows
@@ -16,24 +18,30 @@ from hf_shardsafe.plan.runs import Runs, Span
 from hf_shardsafe.plan.shuffle import SEEKING_LANES, WHOLE_SHARD_LANES, Group, LocalOrder, even_blocks, scatter
 from hf_shardsafe.reader.ahead import in_turn
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.gather import Gatherer
 from hf_shardsafe.storage.session import Session
 
 _SPARSE = 8  # records are fetched one by one when less than this part of a window is wanted
 _FETCHES_AHEAD = 16
+_WINDOWS_LOCATED = 64  # at a time, which bounds the offsets in memory
+
+#: Windows of a group, and their slices in order, in lists that never span two windows.
+_Stage = tuple[Group, range, Iterator[list[Any]]]
 
 
-def _blocks(line: Line, session: Session) -> tuple[Runs, int]:
+def _blocks(line: Line, session: Session) -> tuple[Runs, bool]:
+    """What a shuffle moves, and whether single records are cheap to seek to."""
     if isinstance(line, Source):
         return line.blocks(session)
     if isinstance(line, Rows):
         return _blocks(line.child, session)
     if isinstance(line, Excerpt):
-        blocks, lanes = _blocks(line.child, session)
+        blocks, seekable = _blocks(line.child, session)
         inside = blocks.between(line.start, line.stop)
-        return Runs(inside.starts - line.start, inside.lengths), lanes
+        return Runs(inside.starts - line.start, inside.lengths), seekable
     plain = not line.shuffles() and all(c.known.level == "offsets" and not c.compressed for c in catalogs(line))
     length = line.length(session)
-    return (even_blocks(length), SEEKING_LANES) if plain else (Runs.of([(0, length)]), WHOLE_SHARD_LANES)
+    return even_blocks(length) if plain else Runs.of([(0, length)]), plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,22 +60,23 @@ class Shuffled(Line):
     def length(self, session: Session, limit: int = END) -> int:
         return self.child.length(session, limit) if self.kept is None else min(self.kept.total, limit)
 
-    def scattered(self, context: Context) -> tuple[Runs, int]:
-        """The epoch's line, and how many of its blocks to read side by side."""
+    def scattered(self, context: Context) -> tuple[Runs, bool]:
+        """The epoch's line, and whether it can seek."""
         if (line := self._latest.get("line")) is None or line[0] != context.epoch:
-            blocks, lanes = _blocks(self.child, context.session)
+            blocks, seekable = _blocks(self.child, context.session)
             blocks = blocks if self.kept is None else self.kept
-            line = self._latest["line"] = context.epoch, scatter(blocks, context.epoch), lanes
+            line = self._latest["line"] = context.epoch, scatter(blocks, context.epoch), seekable
         return line[1], line[2]
 
     def order(self, context: Context, scope: Span) -> tuple[LocalOrder, bool]:
-        """The scope's order, and whether single records are cheap to seek to."""
-        line, lanes = self.scattered(context)
+        """The scope's order, and whether it can seek."""
+        line, seekable = self.scattered(context)
         if (order := self._latest.get("order")) is None or order[0] != (context.epoch, scope):
             key = derive_key(self.shuffle.seed, context.epoch, scope[0])
+            lanes = SEEKING_LANES if seekable else WHOLE_SHARD_LANES
             local = LocalOrder(line.between(*scope), key, self.shuffle.buffer_size, lanes)
             order = self._latest["order"] = (context.epoch, scope), local
-        return order[1], lanes != WHOLE_SHARD_LANES
+        return order[1], seekable
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
         scope, stop = self.concrete(context.session, scope, stop)
@@ -75,43 +84,67 @@ class Shuffled(Line):
 
     def _windows(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Iterator[Any]]:
         order, seekable = self.order(context, scope)
-        # What lies below was shuffled or sliced once and for all; only this step follows the epoch.
-        below = replace(context.frozen(), lane_records=-(-self.shuffle.buffer_size // SEEKING_LANES))
-
-        def lanes_of(group: Group) -> list[Iterator[Any]]:
-            windows = group.covering(start, stop)
-            reader = below if len(group.blocks) > 1 else context.frozen()
-            spans = zip(group.edges(windows.start), group.edges(windows.stop), strict=True)
-            return [self.child.open(reader, WHOLE, a, b) if a < b else iter(()) for a, b in spans]
-
-        groups = order.groups(start, stop)
-        group, lanes = next(groups, None), None
-        if group and seekable and (stop - start) * _SPARSE < group.size / group.windows:
-            for sparse in (group, *groups):
-                for window in sparse.covering(start, stop):
-                    records = sparse.records(window, start, stop).tolist()
-                    yield in_turn((self.child.open(below, WHOLE, r, r + 1) for r in records), _FETCHES_AHEAD)
+        child, groups = self.child, order.groups(start, stop)
+        if (first := next(groups, None)) is None:
             return
+        # What lies below was shuffled or sliced once and for all; only this step follows the epoch.
+        lanes = SEEKING_LANES if seekable else WHOLE_SHARD_LANES
+        below = replace(context.frozen(), lane_records=-(-self.shuffle.buffer_size // lanes))
+        work = ((group, group.covering(start, stop)) for group in chain([first], groups))
+        if seekable and (stop - start) * _SPARSE < first.size / first.windows:
+            for group, windows in work:
+                for window in windows:
+                    records = group.records(window, start, stop).tolist()
+                    yield in_turn((child.open(below, WHOLE, r, r + 1) for r in records), _FETCHES_AHEAD)
+            return
+        remote = any(catalog.remote for catalog in catalogs(self))
+        if seekable and isinstance(child, Source) and child.catalog.form.parses_joined and not remote:
+            stages = self._gathered(below, child, work)
+        else:
+            stages = (self._by_lane(below, *stage) for stage in work)
         # Locally, one window is handed out while the next is read, so that memory is reused at a steady level.
         # Remote lanes are slow to start, and are instead opened before the window that precedes them is handed out.
-        remote = any(catalog.remote for catalog in catalogs(self))
         ready: list[Any] = []
-        while group:
-            lanes = lanes or lanes_of(group)
-            windows, following = group.covering(start, stop), next(groups, None)
+        stage, step = next(stages, None), 0
+        while stage:
+            group, windows, batches = stage
             for window in windows:
                 items: list[Any] = []
-                step = -(-len(ready) // len(lanes))
-                for lane, a, b in zip(lanes, group.edges(window), group.edges(window + 1), strict=True):
+                size = group.position(window + 1) - group.position(window)
+                while len(items) < size:
                     if ready:
                         yield iter(ready[:step])
                         del ready[:step]
-                    items += islice(lane, b - a)
+                    items += (batch := next(batches))
+                    step = max(step, len(batch))
+                if ready:
+                    yield iter(ready)
                 ready = list(map(items.__getitem__, group.picks(window, start, stop).tolist()))
+                items = batch = []  # or they would keep alive what has been handed out
                 if window == windows[-1]:
-                    lanes = lanes_of(following) if following else []
+                    stage = next(stages, None)
                 if remote:
                     yield iter(ready)
                     ready = []
-            group = following
         yield iter(ready)
+
+    def _by_lane(self, context: Context, group: Group, windows: range) -> _Stage:
+        """Each block is a read of its own, from which every window takes its slice."""
+        context = context if len(group.blocks) > 1 else replace(context, lane_records=0)
+        spans = zip(group.edges(windows.start), group.edges(windows.stop), strict=True)
+        lanes = [self.child.open(context, WHOLE, a, b) if a < b else iter(()) for a, b in spans]
+        slices = (zip(lanes, group.edges(window), group.edges(window + 1), strict=True) for window in windows)
+        return group, windows, (list(islice(lane, b - a)) for lane, a, b in chain.from_iterable(slices))
+
+    def _gathered(self, context: Context, source: Source, work: Iterator[tuple[Group, range]]) -> Iterator[_Stage]:
+        gatherer = Gatherer(context, source.catalog, source.parsing)
+        ends, counts = source.catalog.ends(context.session), source.catalog.counts(context.session)
+        for group, windows in work:
+            firsts, stops = np.array(group.blocks).T
+            numbers = ends.searchsorted(firsts, "right")
+            while windows and (stops <= ends[numbers]).all() and gatherer.suits(shards := np.ravel(numbers).tolist()):
+                some, windows = windows[:_WINDOWS_LOCATED], windows[_WINDOWS_LOCATED:]
+                edges = np.array([group.edges(window) for window in (*some, some.stop)]) - (ends - counts)[numbers]
+                yield group, some, gatherer.batches(shards, edges)
+            if windows:
+                yield self._by_lane(context, group, windows)

@@ -13,7 +13,7 @@ from hf_shardsafe.formats.base import Batch, Parsing, no_field
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.node import END, Line, Node
 from hf_shardsafe.plan.runs import Runs, Span
-from hf_shardsafe.plan.shuffle import block_length, cut_blocks, lane_count
+from hf_shardsafe.plan.shuffle import block_length, cut_blocks
 from hf_shardsafe.reader.ahead import prefetched
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.spans import read_shard, read_span
@@ -60,12 +60,12 @@ class Source(Line):
             yield number, start - end + total, min(stop, end) - end + total, total
             start = end
 
-    def blocks(self, session: Session) -> tuple[Runs, int]:
-        """What a shuffle moves, and how many of them to read side by side."""
+    def blocks(self, session: Session) -> tuple[Runs, bool]:
+        """What a shuffle moves, and whether every shard can seek."""
         catalog, counts = self.catalog, self.catalog.counts(session)
         entries = [catalog.entry(session, n) if catalog.has_offsets(n) else None for n in range(len(counts))]
         seekable = np.array([bool(entry and not entry.compression) for entry in entries], dtype=bool)
         size = sum(entry.size for entry in entries if entry and not entry.compression)
         records = int(counts[seekable].sum())
         blocks = cut_blocks(counts, seekable, block_length(records, len(counts), size))
-        return blocks, lane_count(bool(seekable.all()), records, size)
+        return blocks, bool(seekable.all())

@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from hf_shardsafe.plan.hashing import Integers, derive_key, permutation
 from hf_shardsafe.plan.runs import Runs, Span
 
-SMALL_RECORD_BYTES = 8 << 10
-SEEKING_LANES = 32
-SMALL_RECORD_LANES = 64
+#: Blocks read side by side. More mix better, but each costs a read for every window.
+SEEKING_LANES = 64
 WHOLE_SHARD_LANES = 16
 _LONG_READ_BYTES = 4 << 20
 _TYPICAL_ROW_BYTES = 4096
@@ -34,13 +33,6 @@ def block_length(records: int, shards: int, size: int) -> int:
     long_read = _LONG_READ_BYTES * records // max(size, 1)
     ample = records // max(_AMPLE_BLOCKS, _BLOCKS_PER_SHARD * shards)
     return max(1, ample, min(long_read, records // _FEWEST_BLOCKS))
-
-
-def lane_count(seekable: bool, records: int, size: int) -> int:
-    """More blocks side by side mix better, but each costs a read for every window."""
-    if not seekable:
-        return WHOLE_SHARD_LANES
-    return SMALL_RECORD_LANES if size < records * SMALL_RECORD_BYTES else SEEKING_LANES
 
 
 def cut_blocks(counts: Integers, seekable: NDArray[np.bool_], length: int) -> Runs:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
-from hf_shardsafe.plan.shuffle import SMALL_RECORD_BYTES
 from hf_shardsafe.reader.policy import Tally
 from hf_shardsafe.storage.prefetch import ALONE, Pace
 from hf_shardsafe.storage.session import Session
 
+_SMALL_RECORD_BYTES = 8 << 10
 _LANE_CHUNK_BYTES = 1 << 20
 _SHORTEST_CHUNK = 1 << 18
 _LARGE_BLOCK = 31 << 20
@@ -42,7 +42,7 @@ class Context:
         """Bytes to parse at a time. Every open span holds a chunk's records, so a lane takes what a window needs."""
         if not self.lane_records:
             return CHUNK_BYTES
-        if record_bytes < SMALL_RECORD_BYTES:  # mostly padding, which is not kept
+        if record_bytes < _SMALL_RECORD_BYTES:  # mostly padding, which is not kept
             return _LANE_CHUNK_BYTES
         return min(max(self.lane_records * record_bytes, _SHORTEST_CHUNK), _LANE_CHUNK_BYTES)
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 from hf_shardsafe.errors import MissingFileError, StorageError, printable
 from hf_shardsafe.storage.shard import Shard, traffic
 
+T = TypeVar("T")
+
 _LONGEST_READ = 1 << 30
+_holding: WeakSet[LocalFile] = WeakSet()
 
 
 def _version(status: os.stat_result) -> str:
@@ -31,20 +37,32 @@ def describe_local(path: str) -> Shard:
 
 
 class LocalFile:
+    """A mix of shuffled datasets reads thousands of blocks at a time. Once they hold a quarter of the descriptors that
+    the process may have, further ones open their file for each call."""
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         try:
             self._file = open(shard.url, "rb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise _unreadable(shard.url, error) from None
-        self._descriptor = self._file.fileno()
-        self.size = os.fstat(self._descriptor).st_size
+        self.size = self._call(os.fstat).st_size
+        if 0 <= os.sysconf("SC_OPEN_MAX") <= 4 * len(_holding):
+            self._file.close()
+        else:
+            _holding.add(self)
 
-    def read(self, offset: int, size: int) -> bytes:
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
-            data = os.pread(self._descriptor, size if size < _LONGEST_READ else _LONGEST_READ, offset)
+            if not self._file.closed:
+                return function(self._file.fileno(), *arguments)
+            with open(self.shard.url, "rb", buffering=0) as file:
+                return function(file.fileno(), *arguments)
         except OSError as error:
             raise _unreadable(self.shard.url, error) from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = self._call(os.pread, size if size < _LONGEST_READ else _LONGEST_READ, offset)
         got = len(data)
         traffic.total += got
         if got == size or not got or offset + got >= self.size:
@@ -55,12 +73,19 @@ class LocalFile:
             got += len(data)
         return b"".join(parts)
 
+    def read_into(self, offset: int, target: memoryview) -> bool:
+        """Whether one call filled `target`."""
+        got = self._call(os.preadv, (target,), offset)
+        traffic.total += got
+        return got == len(target)
+
     def check(self) -> None:
-        status = os.fstat(self._descriptor)
+        status = self._call(os.fstat)
         if self.shard.size not in (None, status.st_size):
             raise self.shard.changed("size", self.shard.size, status.st_size)
         if self.shard.version not in (None, _version(status)):
             raise self.shard.changed("modification time", self.shard.version, _version(status))
 
     def close(self) -> None:
+        _holding.discard(self)
         self._file.close()

@@ -1,0 +1,130 @@
+"""Short slices from many places in local shards, read into one buffer and parsed at once.
+
+This only ever saves time. Unless every offset and key is the one in the index, `read_span` reads the slices again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import chain, pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, Parsing
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.entry import Page, key_marks
+from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.spans import read_span
+from hf_shardsafe.storage.local import LocalFile
+
+_BUNCH_BYTES = 4 << 20  # spreads the cost of a parse, and still fits the processor's cache
+_SUCCESSES_PER_REFUSAL = 8
+
+
+class _Slices(NamedTuple):
+    """From `first` to `stop` in `located`, for each of the files."""
+
+    files: list[LocalFile]
+    located: Page
+    first: Integers
+    stop: Integers
+
+
+def _writable_bytes(size: int) -> Any:
+    """Unlike a bytearray's, its slices are bytes."""
+    return (ctypes.c_char * size).from_buffer(np.empty(size, np.uint8).data)
+
+
+class Gatherer:
+    """Serves one pass, and gives up on it if more than a few bunches have to be read twice."""
+
+    def __init__(self, context: Context, catalog: Catalog, parsing: Parsing) -> None:
+        self._context, self._catalog, self._parsing = context, catalog, parsing
+        self._buffer: Any = b""
+        self._credit = 0
+
+    def suits(self, numbers: list[int]) -> bool:
+        entries = [self._catalog.entry(self._context.session, number) for number in set(numbers)]
+        return self._credit >= 0 and all(
+            entry.marked
+            and not entry.compression
+            and entry.size < entry.records * BULK_RECORD_BYTES
+            and all(records == entry.records for records, _ in entry.coverage.values())
+            for entry in entries
+        )
+
+    def batches(self, numbers: list[int], edges: Integers) -> Iterator[Batch]:
+        """The slices between each row of `edges` and the next. A column counts records of its shard in `numbers`."""
+        catalog, session = self._catalog, self._context.session
+        entries = [catalog.entry(session, number) for number in numbers]
+        totals = np.array([entry.records for entry in entries])
+        # The index does not say where a shard's last record ends, and `read_span` must check what follows it.
+        inner = np.minimum(edges, totals - 1)
+        spans = zip(numbers, inner[0].tolist(), (inner[-1] + 1).tolist(), strict=True)
+        pages = [page for span in spans for page in catalog.locate_all(session, *span)]
+        index = Page(*map(np.concatenate, zip(*pages, strict=True)))
+        lengths = inner[-1] + 1 - inner[0]
+        places = inner - inner[0] + lengths.cumsum() - lengths
+
+        def general(lane: int, first: int, stop: int) -> Batch:
+            span = numbers[lane], first, stop, entries[lane].records
+            return list(chain.from_iterable(read_span(self._context, catalog, *span, self._parsing)))
+
+        with ExitStack() as stack:
+            files = [stack.enter_context(closing(LocalFile(catalog.shards[number]))) for number in numbers]
+            sound = all(file.size == entry.size for file, entry in zip(files, entries, strict=True))
+            for row in range(len(edges) - 1):
+                first, stop = places[row], places[row + 1]
+                filled = (index.offsets[stop] - index.offsets[first]).cumsum() // _BUNCH_BYTES
+                cuts = np.flatnonzero(filled[1:] > filled[:-1]) + 1
+                for low, high in pairwise([0, *cuts.tolist(), len(files)]):
+                    bunch = _Slices(files[low:high], index, first[low:high], stop[low:high])
+                    batch = self._parse(bunch) if sound and self._credit >= 0 else None
+                    self._credit += -_SUCCESSES_PER_REFUSAL if batch is None else 1
+                    begins, ends = edges[row, low:high], edges[row + 1, low:high]
+                    if batch is None:
+                        for lane in np.flatnonzero(begins < ends).tolist():
+                            yield general(low + lane, int(begins[lane]), int(ends[lane]))
+                        continue
+                    for lane in np.flatnonzero((begins < ends) & (ends == totals[low:high])).tolist():
+                        at = int((ends - begins)[: lane + 1].sum()) - 1
+                        batch[at:at] = general(low + lane, int(ends[lane]) - 1, int(ends[lane]))
+                    yield batch
+                    del batch
+
+    def _parse(self, slices: _Slices) -> Batch | None:
+        files, (offsets, marks), first, stop = slices
+        counts, starts = stop - first, offsets[first]
+        sizes = offsets[stop] - starts
+        ends = sizes.cumsum()
+        if not counts.any():
+            return []
+        if (size := int(ends[-1])) > 2 * _BUNCH_BYTES or sizes.min() < 0:
+            return None
+        if size > len(self._buffer):
+            self._buffer = _writable_bytes(size + size // 8)
+        view, at = memoryview(self._buffer).cast("B"), 0
+        for file, start, end in zip(files, starts.tolist(), ends.tolist(), strict=True):
+            if at < end and not file.read_into(start, view[at:end]):
+                return None
+            at = end
+        for file in files:
+            file.check()
+        run = self._catalog.form.parse_joined(view[:size], self._parsing)
+        lanes = np.arange(len(files)).repeat(counts)
+        places = np.arange(len(lanes)) + (stop - counts.cumsum())[lanes]
+        found = offsets[places]
+        if (
+            run is None
+            or run.offsets[-1] != size
+            or not np.array_equal(run.offsets[:-1], found + (ends - sizes - starts)[lanes])
+            or key_marks(run.keys) != marks[places].tolist()
+        ):
+            return None
+        shards = chain.from_iterable(map(repeat, [file.shard for file in files], counts.tolist()))
+        payloads = run.payloads(self._buffer, self._parsing)
+        return list(zip(run.keys, repeat(run.fields), payloads, found.tolist(), shards))
