@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any
 
+FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
+
 _QUERY = re.compile(r"(\b[a-z][a-z0-9+.-]*://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", re.IGNORECASE)
 _USER_INFO = re.compile(r"(://)[^/\s@:]*:[^/\s]*@|(https?://)[^/\s@]*@")
 

@@ -14,7 +14,7 @@ import datasets
 import numpy as np
 
 from hf_shardsafe.adapter import compat, job
-from hf_shardsafe.adapter.decode import Decode
+from hf_shardsafe.adapter.decode import Decode, with_decoding
 from hf_shardsafe.adapter.iteration import Iteration
 from hf_shardsafe.adapter.recipe import Recipe, checked_split
 from hf_shardsafe.adapter.tables import features_of
@@ -25,6 +25,7 @@ from hf_shardsafe.adapter.transforms import (
     Batched,
     Call,
     Cast,
+    FromTable,
     Keep,
     Map,
     Remove,
@@ -80,10 +81,7 @@ class StreamingDataset(Iteration):
         return dataset
 
     def _apply(self, op: RowOp, edit: Callable[[Any], Any]) -> StreamingDataset:
-        recipe = (
-            self._recipe.decoded_for(self._recipe.presentation) if self._recipe.presentation.is_tensor else self._recipe
-        )
-        return self.derived(recipe.with_features(edit), compose.mapped(recipe.node, op))
+        return self.derived(self._recipe.with_features(edit), compose.mapped(self._recipe.node, op))
 
     def _calling(self, with_indices: bool) -> Recipe:
         """As in datasets, indices count the rank's own rows."""
@@ -114,7 +112,9 @@ class StreamingDataset(Iteration):
             node = _chunked(recipe.node, call, batched, batch_size, drop_last=drop_last_batch and batched)
         else:
             node = compose.mapped(recipe.node, Map(call, with_indices, call.is_async))
-        return self.derived(recipe.untyped(compat.normalized(features)), node)
+        if (features := compat.normalized(features)) and shown.is_table:
+            node = compose.mapped(node, FromTable(datasets.Features(features), recipe.tokens))
+        return self.derived(recipe.untyped(features), node)
 
     def filter(
         self,
@@ -168,7 +168,7 @@ class StreamingDataset(Iteration):
     ) -> StreamingDataset:
         for value in args:  # their order differs between versions of datasets
             by_column, drop_last_batch = (by_column, value) if isinstance(value, bool) else (value, drop_last_batch)
-        recipe = self._recipe.bound().decoded_for(self._recipe.presentation)
+        recipe = self._recipe.bound()
         if columns := _names(by_column):
             node: Node = Groups(recipe.node, tuple(columns))
         elif batch_size and batch_size > 0:
@@ -234,20 +234,11 @@ class StreamingDataset(Iteration):
         return self._retyped(lambda _: datasets.Features(compat.normalized(features)), True)
 
     def decode(self, enable: bool = True, num_threads: int | None = None) -> StreamingDataset:
-        """Decoding happens on the thread that iterates, whatever `num_threads` says: use DataLoader workers."""
+        """Threads are used only if `num_threads` asks for them, and the shards are counted."""
         if self._recipe.features is None and not self._recipe.borrowed:
             raise ShardSafeError("decode() needs known features. Give them with cast(features) first.")
-
-        def switch(feature: Any) -> None:
-            # Json marks values of mixed type here, and they stay values.
-            if hasattr(feature, "decode") and not (compat.Json and isinstance(feature, compat.Json)):
-                feature.decode = enable
-
-        def edit(features: Any) -> Any:
-            compat.visit_features(features := features.copy(), switch)
-            return datasets.Features(dict(features))
-
-        return self._retyped(edit, False, decode_media=enable)
+        switched = self._retyped(lambda features: with_decoding(features, enable), False, decode_media=enable)
+        return switched.derived(switched._recipe.threaded(max(num_threads or 0, 0) if enable else 0))
 
     def with_known_features(self) -> StreamingDataset:
         if self.features is not None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import datasets
@@ -42,6 +45,16 @@ def converter(feature: Any, tokens: Any, *, decode: bool) -> Callable[[Any], Any
     return lambda value: holder.decode_example({"value": fit(value)}, token_per_repo_id=tokens)["value"]
 
 
+def with_decoding(features: Any, enable: bool) -> Any:
+    def switch(feature: Any) -> None:
+        # Json marks values of mixed type here, and they stay values.
+        if hasattr(feature, "decode") and not (compat.Json and isinstance(feature, compat.Json)):
+            feature.decode = enable
+
+    compat.visit_features(features := features.copy(), switch)
+    return datasets.Features(dict(features))
+
+
 @dataclass(frozen=True)
 class Decode(RowOp):
     """Only the `declared` columns are converted to their feature. All others are delivered as they were stored."""
@@ -53,6 +66,8 @@ class Decode(RowOp):
     #: Arrays stay arrays unless this is "python", and media stays encoded for "arrow".
     target: Literal["python", "tensors", "arrow"] = "python"
     decode_media: bool = True
+    #: Records to decode at a time. It reads ahead, so it is only for a line, whose position is not what was read.
+    threads: int = 0
     limits: Limits = field(default_factory=Limits)
     skips: bool = False
     max_error_rate: float | None = None
@@ -85,8 +100,19 @@ class Decode(RowOp):
             self.once.warn("late", f"{place} is not in the sampled features. It is delivered; features= declares it.")
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
-        make = self.row_maker()
+        make: Callable[[Any], Row] = self.row_maker()
+        if self.threads:
+            make, rows = Future.result, self._begun(context, rows)
         return self._skipping(context, make, rows) if self.skips else map(make, rows)
+
+    def _begun(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | Damage]:
+        """A row maker has state, so each record in flight has its own."""
+        pool, makers = context.session.pool("decode"), cycle([self.row_maker() for _ in range(self.threads)])
+        begun = (item if isinstance(item, Damage) else pool.submit(next(makers), item) for item in records)
+        waiting = deque(islice(begun, self.threads))
+        while waiting:
+            yield waiting.popleft()
+            waiting.extend(islice(begun, 1))
 
     def _skipping(
         self, context: Context, make: Callable[[Record], Row], records: Iterator[Any]

@@ -11,11 +11,12 @@ from hf_shardsafe.adapter import job
 from hf_shardsafe.adapter.decode import Decode
 from hf_shardsafe.adapter.formatting import Presentation
 from hf_shardsafe.adapter.ranks import BorrowedFeatures, confirm_same_data
+from hf_shardsafe.adapter.transforms import FromTable
 from hf_shardsafe.errors import JobError, Once, ShardSafeError
 from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.flows import Chunked, Filter, Groups, Windows
 from hf_shardsafe.pipeline.node import Line, Node
-from hf_shardsafe.pipeline.rows import Batches
+from hf_shardsafe.pipeline.rows import Batches, Rows
 from hf_shardsafe.pipeline.source import Source, catalogs
 from hf_shardsafe.pipeline.tokens import TokenBlocks
 from hf_shardsafe.pipeline.uncounted import Uncounted
@@ -164,6 +165,27 @@ class Recipe:
 
     def decoded_for(self, presentation: Presentation) -> Recipe:
         """Spare the decoder what the format would only undo."""
-        if presentation.name and self.untouched and (presentation.is_table or presentation.is_tensor):
-            return self.redecoded(lambda op: replace(op, target="arrow" if presentation.is_table else "tensors"))
+        if presentation.is_table or presentation.is_tensor:
+            return replace(self, node=_retargeted(self.node, presentation.is_table))
         return self
+
+    def threaded(self, threads: int) -> Recipe:
+        def change(node: Any) -> Any:
+            decodes = isinstance(node, Rows) and isinstance(node.op, Decode)
+            return replace(node, op=replace(node.op, threads=threads)) if decodes else node
+
+        return replace(self, node=self.node.rebuilt(change))
+
+
+def _retargeted(node: Any, table: bool) -> Any:
+    """The decoders that no step above them depends on, set for a table or for tensors."""
+    op = getattr(node, "op", None)
+    if isinstance(op, Decode):
+        return replace(node, op=replace(op, target="arrow" if table else "tensors"))
+    if isinstance(op, FromTable):
+        return replace(node, op=replace(op, keeps_media=table))
+    if (op and not op.blind) or isinstance(node, Filter | Groups | TokenBlocks):
+        return node
+    if isinstance(node, Chunked) and not (isinstance(node, Windows) or compose.collates(node)):
+        return node
+    return node.over(*(_retargeted(child, table) for child in node.inputs))

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from hf_shardsafe.adapter.conform import MisfitError
-from hf_shardsafe.adapter.decode import as_lists, converter
+from hf_shardsafe.adapter.decode import as_lists, converter, with_decoding
 from hf_shardsafe.adapter.formatting import Presentation, row_converter
 from hf_shardsafe.adapter.tables import Row, misfit, table_from
 from hf_shardsafe.errors import ShardSafeError
@@ -153,6 +153,8 @@ def _rows_of(batch: Row) -> Iterator[Row]:
 
 
 class _PerRow(RowOp):
+    blind = True
+
     def edit(self, row: Row, index: int) -> Row:
         raise NotImplementedError
 
@@ -197,7 +199,7 @@ class Rename(_PerRow):
 
 @dataclass(frozen=True)
 class Add(_PerRow):
-    indexed = True
+    indexed, blind = True, False
     name: str
     values: Any
 
@@ -205,6 +207,19 @@ class Add(_PerRow):
         if self.name in row:
             raise ShardSafeError(f"Cannot add the column '{self.name}': it is already in the dataset.")
         return {**row, self.name: self.values[index]}
+
+
+@dataclass(frozen=True)
+class FromTable(RowOp):
+    """Decodes the rows of a table that a function returned. Media is spared if it is bound for a table again."""
+
+    features: Any
+    tokens: Any
+    keeps_media: bool = False
+
+    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
+        features = with_decoding(self.features, False) if self.keeps_media else self.features
+        return ({**row, **features.decode_example(row, token_per_repo_id=self.tokens)} for row in rows)
 
 
 @dataclass(frozen=True)

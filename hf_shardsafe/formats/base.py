@@ -22,7 +22,6 @@ Record = tuple[str, tuple[str, ...], Sequence[Any], int, Shard]
 HEAD_BYTES = 512
 CHUNK_BYTES = 3 << 20
 BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
-FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from isal import igzip_lib
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.forward import Chunks, ForwardFile
 from hf_shardsafe.storage.shard import File
@@ -108,8 +108,7 @@ class InflatedFile(ForwardFile):
                 yield position, piece
                 position += len(piece)
         except ShardError as error:  # kept for `check`, so that what came before it can still be read
-            fix = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
-            self._failure = ShardError(f"{error.cause} {fix}", shard=self.shard.url, offset=position)
+            self._failure = ShardError(f"{error.cause} {FETCH_AGAIN}", shard=self.shard.url, offset=position)
 
     def check(self) -> None:
         self._file.check()

@@ -9,10 +9,9 @@ from itertools import repeat
 from operator import eq
 from typing import Any
 
-from hf_shardsafe.errors import ShardError, warn
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError, warn
 from hf_shardsafe.formats.base import (
     BULK_RECORD_BYTES,
-    FETCH_AGAIN,
     Batch,
     Damage,
     Format,

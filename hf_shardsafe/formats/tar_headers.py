@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from zlib import adler32
 
-from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import FETCH_AGAIN
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.shard import File
 

@@ -9,8 +9,7 @@ import tempfile
 import weakref
 from typing import IO
 
-from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import FETCH_AGAIN
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.formats.tar_headers import BLOCK, HARD_LINK, REGULAR, SPARSE, SYMBOLIC_LINK, Headers, Member, text
 
 _MOST_HOPS = 40

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 
-from hf_shardsafe.errors import ShardError, warn
-from hf_shardsafe.formats.base import FETCH_AGAIN, Batch, Damage, Format, Parsing, Record, overrun
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError, warn
+from hf_shardsafe.formats.base import Batch, Damage, Format, Parsing, Record, overrun
 from hf_shardsafe.formats.example_bulk import parse_examples, words_of
 from hf_shardsafe.storage.shard import File
 

@@ -130,7 +130,7 @@ def sliced(node: Node, start: int, stop: int) -> Node:
     return _varying(Dealt(node, start, stop))
 
 
-def _collates(node: Batches | Chunked) -> bool:
+def collates(node: Batches | Chunked) -> bool:
     return isinstance(node, Batches) or isinstance(node.convert, _Collate)
 
 
@@ -138,7 +138,7 @@ def _inherited_shuffle(node: Node) -> Shuffle | None:
     """The shuffle below a step that fixes its order, with a buffer of about as many records."""
     if not (shuffles := node.shuffles()):
         return None
-    batches = [step.size or 1 for step in node.walk() if isinstance(step, Batches | Chunked) and _collates(step)]
+    batches = [step.size or 1 for step in node.walk() if isinstance(step, Batches | Chunked) and collates(step)]
     return replace(shuffles[0], buffer_size=max(2, shuffles[0].buffer_size // prod(batches)))
 
 

@@ -55,6 +55,25 @@ class Laps(Node):
         return self.times is None or super().endless
 
 
+class _Peeking:
+    """A stream that can tell whether it has run out. Its position leaves out the row that was only looked at."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._ahead: tuple[Any, Any] | None = None
+
+    def take(self) -> Any:
+        ahead, self._ahead = self._ahead, None
+        return ahead[1] if ahead else next(self._stream.rows, None)
+
+    def is_exhausted(self) -> bool:
+        self._ahead = self._ahead or (self._stream.position(), next(self._stream.rows, None))
+        return self._ahead[1] is None
+
+    def position(self) -> Any:
+        return self._ahead[0] if self._ahead else self._stream.position()
+
+
 @dataclass(frozen=True, eq=False)
 class Alternate(Node):
     label = "alternate"
@@ -83,10 +102,13 @@ class Alternate(Node):
         laps, given = list(laps), list(given)
         wanted = [source for source in range(width) if not self.probabilities or self.probabilities[source]]
         again = self.strategy == "all_exhausted"
-        streams = [
-            child.stream(context.lap(lap * again), consumer, start)
-            for child, lap, start in zip(self.children, laps, starts, strict=True)
-        ]
+        # As in datasets, a source runs out with its last row, not when it is next drawn.
+        peeks = [(again or self.strategy == "first_exhausted") and not child.endless for child in self.children]
+
+        def opened(source: int, start: Any = None) -> _Peeking:
+            return _Peeking(self.children[source].stream(context.lap(laps[source] * again), consumer, start))
+
+        streams = [opened(source, start) for source, start in enumerate(starts)]
 
         def finished() -> bool:
             if self.strategy != "first_exhausted":
@@ -101,16 +123,16 @@ class Alternate(Node):
                 return
             for source in self._draws(context, consumer, drawn):
                 drawn += 1
-                if (row := next(streams[source].rows, None)) is None:
+                row = streams[source].take()
+                given[source] |= row is not None
+                if ran_out := row is None or (peeks[source] and streams[source].is_exhausted()):
                     laps[source] += 1
-                    if finished():
-                        return
                     if again and given[source]:
-                        streams[source] = self.children[source].stream(context.lap(laps[source]), consumer, None)
-                        row = next(streams[source].rows, None)
+                        streams[source] = opened(source)
                 if row is not None:
-                    given[source] = True
                     yield row
+                if ran_out and finished():
+                    return
 
         return Stream(rows(), lambda: [drawn, list(laps), [stream.position() for stream in streams], list(given)])
 

@@ -62,6 +62,8 @@ class RowOp(ABC):
 
     #: Whether a row's result depends on its position, which keeps reordering steps from moving below it.
     indexed = False
+    #: Whether it only moves values about, so that it does not matter in what form they were decoded.
+    blind = False
     reads_ahead = False
     skips = False
 
@@ -94,13 +96,14 @@ class Node(ABC):
     def rebuilt(self, change: Callable[[Any], Any]) -> Any:
         """The tree with `change` applied to every step, in the order of `walk`."""
         node = change(self)
-        inputs = tuple(child.rebuilt(change) for child in node.inputs)
-        if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
-            return node
-        return replace(node, child=inputs[0]) if hasattr(node, "child") else replace(node, children=inputs)
+        return node.over(*(child.rebuilt(change) for child in node.inputs))
 
-    def over(self: N, child: Node) -> N:
-        return replace(self, child=child)  # type: ignore[call-arg]
+    def over(self: N, *inputs: Node) -> N:
+        """The same step on other inputs."""
+        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+            return self
+        changes: dict[str, Any] = {"child": inputs[0]} if hasattr(self, "child") else {"children": inputs}
+        return replace(self, **changes)
 
     def settings(self) -> list[object]:
         return []

@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import threading
 import wave
+from itertools import islice
 
 import datasets
 import msgpack
@@ -199,6 +201,55 @@ def test_table_formats(tmp_path):
     assert [batch["cls"] for batch in dataset.iter(3, drop_last_batch=True)] == [[0, 1, 2], [3, 4, 5]]
 
 
+UNDER_A_FORMAT = {
+    "batch": lambda ds: ds.batch(2),
+    "batch uncounted": lambda ds: ds.repeat(None).batch(2).take(3),
+    "rename": lambda ds: ds.rename_column("cls", "label"),
+    "remove": lambda ds: ds.remove_columns("cls"),
+    "map": lambda ds: ds.map(lambda given: given, features=ds.features),
+    "map batched": lambda ds: ds.map(lambda given: given, batched=True, features=ds.features),
+}
+
+
+@pytest.mark.parametrize("step", UNDER_A_FORMAT)
+def test_a_format_that_is_taken_off_leaves_no_trace(tmp_path, step):
+    mixed = {"json": lambda i: json.dumps({"a": "text" if i % 2 else i}).encode()} if compat.Json else {}
+    dataset = load(shard_of(tmp_path, {field: MEMBERS[field] for field in ("cls", "left.jpg", "npy")} | mixed))
+    apply = UNDER_A_FORMAT[step]
+    expected = list(apply(dataset))
+    for name in ("arrow",) if "map" in step else ("arrow", "numpy"):
+        rows = list(apply(dataset.with_format(name)).with_format(None))
+        assert plain(rows) == plain(expected)
+        assert list(map(type, rows[0].values())) == list(map(type, expected[0].values()))
+    table = next(iter(apply(dataset.with_format("arrow"))))
+    first = {
+        name: values[0] if "batch" in step.split()[:1] else values for name, values in table.to_pylist()[0].items()
+    }
+    assert first["left.jpg"]["bytes"] == picture(0, "JPEG")
+    assert first.get("json") == next(iter(dataset.with_format("arrow"))).to_pylist()[0].get("json")
+
+
+def test_decoding_threads_work_at_once_and_keep_the_position(tmp_path, monkeypatch):
+    dataset = load(shard_of(tmp_path, {field: MEMBERS[field] for field in ("cls", "png")}, 12))
+    together, real = threading.Barrier(3, timeout=30), datasets.Image.decode_example
+    monkeypatch.setattr(datasets.Image, "decode_example", lambda *a, **k: (together.wait(), real(*a, **k))[1])
+    threaded = dataset.decode(num_threads=3)
+    rows = iter(threaded)
+    assert numbers(islice(rows, 6)) == list(range(6))
+    saved = threaded.state_dict()
+    assert numbers(rows) == list(range(6, 12))
+    threaded.load_state_dict(saved)
+    assert numbers(threaded) == list(range(6, 12))
+
+
+def test_decoding_threads_report_and_skip_damage(tmp_path):
+    path = shard_of(tmp_path, {"cls": MEMBERS["cls"], "png": lambda i: b"junk" if i == 4 else picture(i)})
+    with pytest.raises(ValueError, match=r"dir/4\.png"):
+        list(load(path).decode(num_threads=3))
+    with pytest.warns(UserWarning, match="Skipped"):
+        assert numbers(load(path, on_error="skip").decode(num_threads=3)) == [0, 1, 2, 3, 5, 6]
+
+
 @pytest.mark.skipif(not hasattr(datasets.IterableDataset, "to_parquet"), reason="needs datasets 4")
 def test_exports_and_columns(uneven, tmp_path):
     dataset = load(uneven)
@@ -221,6 +272,12 @@ def test_interleave_and_concatenate(tmp_path, counts, strategy):
         joined = numbers(concatenate_datasets(list(map(stock, files))))
     mixed = interleave_datasets(list(map(load, files)), stopping_strategy=strategy)
     assert (numbers(mixed), len(mixed)) == (turns, len(turns))
+    uncounted = [load(pattern, index="off") for pattern in files]
+    for stop in range(len(turns) + 1):
+        before, after = (interleave_datasets(uncounted, stopping_strategy=strategy) for _ in range(2))
+        seen = numbers(islice(rows := iter(before), stop))
+        after.load_state_dict(before.state_dict())
+        assert seen + numbers(after) == seen + numbers(rows) == turns
     assert numbers(concatenate_datasets(list(map(load, files)))) == joined
 
 
