@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,17 @@ class _SelfPaced(DataLoader):
         """Without a length, Trainer counts epochs from 0 again after a resume. The loader's own count is right."""
 
 
+@contextmanager
+def _skipping_by(hook: Any) -> Iterator[None]:
+    """A Trainer from before `get_resumed_dataloader` calls Accelerate's function in its place."""
+    names = vars(sys.modules["transformers.trainer"])
+    stock, names["skip_first_batches"] = names["skip_first_batches"], hook
+    try:
+        yield
+    finally:
+        names["skip_first_batches"] = stock
+
+
 class TrainerMixin:
     """Put it before `Trainer` in a subclass: `class MyTrainer(hf_shardsafe.TrainerMixin, Trainer)`.
 
@@ -30,10 +44,9 @@ class TrainerMixin:
 
     def _inner_training_loop(self: Any, *args: Any, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
         stock: Any = super()
-        if not hasattr(stock, "get_resumed_dataloader"):
-            raise ShardSafeError("TrainerMixin needs a transformers release whose Trainer has get_resumed_dataloader.")
         self._shardsafe_checkpoint = None if self.args.ignore_data_skip else resume_from_checkpoint
-        return stock._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **options)
+        with nullcontext() if hasattr(stock, "get_resumed_dataloader") else _skipping_by(self.get_resumed_dataloader):
+            return stock._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **options)
 
     def get_train_dataloader(self: Any) -> DataLoader:
         args = self.args
