@@ -68,6 +68,7 @@ def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], No
         format=first.format if len({recipe.format for recipe in recipes}) == 1 else None,
         asked_remainder=next((recipe.asked_remainder for recipe in recipes if recipe.asked_remainder), None),
         batch_size=next((recipe.batch_size for recipe in recipes if recipe.batch_size), None),
+        packed=any(recipe.packed for recipe in recipes),
         share_scan=any(recipe.share_scan for recipe in recipes),
         tokens={repo: token for recipe in recipes for repo, token in (recipe.tokens or {}).items()},
     )

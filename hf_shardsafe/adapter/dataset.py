@@ -14,7 +14,7 @@ import datasets
 import numpy as np
 
 from hf_shardsafe.adapter import compat, job
-from hf_shardsafe.adapter.decode import Decode, with_decoding
+from hf_shardsafe.adapter.decode import Decode
 from hf_shardsafe.adapter.iteration import Iteration
 from hf_shardsafe.adapter.recipe import Recipe, checked_split
 from hf_shardsafe.adapter.tables import features_of
@@ -25,7 +25,6 @@ from hf_shardsafe.adapter.transforms import (
     Batched,
     Call,
     Cast,
-    FromTable,
     Keep,
     Map,
     Remove,
@@ -109,12 +108,11 @@ class StreamingDataset(Iteration):
         removed = _names(remove_columns) or ()
         call = Call(function or _identity, with_indices, _names(input_columns), fn_kwargs or {}, shown, removed)
         if batched or shown.is_table:
-            node = _chunked(recipe.node, call, batched, batch_size, drop_last=drop_last_batch and batched)
+            drop_last = drop_last_batch and batched
+            node = _chunked(recipe.node, call, batched, batch_size, drop_last=drop_last, typed=bool(features))
         else:
             node = compose.mapped(recipe.node, Map(call, with_indices, call.is_async))
-        if (features := compat.normalized(features)) and shown.is_table:
-            node = compose.mapped(node, FromTable(datasets.Features(features), recipe.tokens))
-        return self.derived(recipe.untyped(features), node)
+        return self.derived(recipe.untyped(compat.normalized(features)), node)
 
     def filter(
         self,
@@ -125,7 +123,7 @@ class StreamingDataset(Iteration):
         batch_size: int | None = 1000,
         fn_kwargs: dict[str, Any] | None = None,
     ) -> StreamingDataset:
-        recipe, shown = self._calling(with_indices), self._recipe.presentation
+        recipe, shown = self._calling(with_indices).for_inspection(), self._recipe.presentation
         call = Call(function or _everything, with_indices, _names(input_columns), fn_kwargs or {}, shown)
         if function and (batched or shown.is_table or call.is_async):
             return self.derived(recipe, _chunked(recipe.node, call, batched, batch_size, filters=True))
@@ -170,6 +168,7 @@ class StreamingDataset(Iteration):
             by_column, drop_last_batch = (by_column, value) if isinstance(value, bool) else (value, drop_last_batch)
         recipe = self._recipe.bound()
         if columns := _names(by_column):
+            recipe = recipe.for_inspection()
             node: Node = Groups(recipe.node, tuple(columns))
         elif batch_size and batch_size > 0:
             node = compose.batched(recipe.node, int(batch_size), drop_last_batch)
@@ -181,7 +180,7 @@ class StreamingDataset(Iteration):
         return self.derived(listed, node)
 
     def add_column(self, name: str, column: Any) -> StreamingDataset:
-        recipe = self._recipe.bound()
+        recipe = self._recipe.bound().for_inspection()
         node = recipe.node if isinstance(recipe.node, Line) and recipe.node.exact else Numbered(recipe.node)
         return self.derived(recipe.untyped(), compose.mapped(node, Add(name, column)))
 
@@ -224,6 +223,7 @@ class StreamingDataset(Iteration):
 
         if recipe.untouched:
             return self.derived(recipe.redecoded(retype).untyped(new))
+        recipe = recipe.for_inspection() if recipe.presentation.is_table else recipe
         node = compose.mapped(recipe.node, Cast(changed, tuple(new) if selects else None, recipe.tokens))
         return self.derived(recipe.untyped(new if old or selects else None), node)
 
@@ -237,7 +237,17 @@ class StreamingDataset(Iteration):
         """Threads are used only if `num_threads` asks for them, and the shards are counted."""
         if self._recipe.features is None and not self._recipe.borrowed:
             raise ShardSafeError("decode() needs known features. Give them with cast(features) first.")
-        switched = self._retyped(lambda features: with_decoding(features, enable), False, decode_media=enable)
+
+        def switch(feature: Any) -> None:
+            # Json marks values of mixed type here, and they stay values.
+            if hasattr(feature, "decode") and not (compat.Json and isinstance(feature, compat.Json)):
+                feature.decode = enable
+
+        def edit(features: Any) -> Any:
+            compat.visit_features(features := features.copy(), switch)
+            return datasets.Features(dict(features))
+
+        switched = self._retyped(edit, False, decode_media=enable)
         return switched.derived(switched._recipe.threaded(max(num_threads or 0, 0) if enable else 0))
 
     def with_known_features(self) -> StreamingDataset:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any, Literal
 
 import datasets
@@ -43,16 +43,6 @@ def converter(feature: Any, tokens: Any, *, decode: bool) -> Callable[[Any], Any
     if not decode:
         return (lambda value: value) if compat.Json and isinstance(feature, compat.Json) else fit
     return lambda value: holder.decode_example({"value": fit(value)}, token_per_repo_id=tokens)["value"]
-
-
-def with_decoding(features: Any, enable: bool) -> Any:
-    def switch(feature: Any) -> None:
-        # Json marks values of mixed type here, and they stay values.
-        if hasattr(feature, "decode") and not (compat.Json and isinstance(feature, compat.Json)):
-            feature.decode = enable
-
-    compat.visit_features(features := features.copy(), switch)
-    return datasets.Features(dict(features))
 
 
 @dataclass(frozen=True)
@@ -109,10 +99,16 @@ class Decode(RowOp):
         """A row maker has state, so each record in flight has its own."""
         pool, makers = context.session.pool("decode"), cycle([self.row_maker() for _ in range(self.threads)])
         begun = (item if isinstance(item, Damage) else pool.submit(next(makers), item) for item in records)
-        waiting = deque(islice(begun, self.threads))
-        while waiting:
-            yield waiting.popleft()
-            waiting.extend(islice(begun, 1))
+        waiting: deque[Future[Row] | Damage] = deque()
+        try:
+            for item in begun:
+                waiting.append(item)
+                if len(waiting) == self.threads:
+                    yield waiting.popleft()
+        except Exception:  # a read failed: the records before it come first
+            yield from waiting
+            raise
+        yield from waiting
 
     def _skipping(
         self, context: Context, make: Callable[[Record], Row], records: Iterator[Any]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from hf_shardsafe.adapter import job
 from hf_shardsafe.adapter.decode import Decode
 from hf_shardsafe.adapter.formatting import Presentation
 from hf_shardsafe.adapter.ranks import BorrowedFeatures, confirm_same_data
-from hf_shardsafe.adapter.transforms import FromTable
+from hf_shardsafe.adapter.transforms import Unpack
 from hf_shardsafe.errors import JobError, Once, ShardSafeError
 from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.flows import Chunked, Filter, Groups, Windows
@@ -52,6 +52,8 @@ class Recipe:
     asked_remainder: Remainder | None = None
     batch_size: int | None = None
     share_scan: bool = False
+    #: Whether steps were added under a table format, and so give rows whose media is still encoded.
+    packed: bool = False
     tokens: Any = field(default=None, repr=False)
     once: Once = field(default_factory=Once)
 
@@ -164,10 +166,17 @@ class Recipe:
         return Presentation(self.format, self.features)
 
     def decoded_for(self, presentation: Presentation) -> Recipe:
-        """Spare the decoder what the format would only undo."""
-        if presentation.is_table or presentation.is_tensor:
-            return replace(self, node=_retargeted(self.node, presentation.is_table))
-        return self
+        """Spare the decoder what the format would only undo. Encoding an image again would change it."""
+        if presentation.is_table:
+            return replace(self, node=_retargeted(self.node, "arrow"), packed=True)
+        node = _retargeted(self.node, "tensors") if presentation.is_tensor else self.node
+        if self.packed and self.features:
+            node = compose.mapped(node, Unpack(self.features, self.tokens))
+        return replace(self, node=node, packed=False)
+
+    def for_inspection(self) -> Recipe:
+        """For a step that looks at rows, and then passes them on as they are."""
+        return self.decoded_for(self.presentation if self.presentation.is_table else Presentation())
 
     def threaded(self, threads: int) -> Recipe:
         def change(node: Any) -> Any:
@@ -177,15 +186,13 @@ class Recipe:
         return replace(self, node=self.node.rebuilt(change))
 
 
-def _retargeted(node: Any, table: bool) -> Any:
+def _retargeted(node: Any, target: Literal["arrow", "tensors"]) -> Any:
     """The decoders that no step above them depends on, set for a table or for tensors."""
     op = getattr(node, "op", None)
     if isinstance(op, Decode):
-        return replace(node, op=replace(op, target="arrow" if table else "tensors"))
-    if isinstance(op, FromTable):
-        return replace(node, op=replace(op, keeps_media=table))
+        return replace(node, op=replace(op, target=target))
     if (op and not op.blind) or isinstance(node, Filter | Groups | TokenBlocks):
         return node
     if isinstance(node, Chunked) and not (isinstance(node, Windows) or compose.collates(node)):
         return node
-    return node.over(*(_retargeted(child, table) for child in node.inputs))
+    return node.over(*(_retargeted(child, target) for child in node.inputs))

@@ -87,6 +87,12 @@ def table_from(output: Any) -> pa.Table:
     raise TypeError(f"Under a table format, the function must return a table, not {type(output).__name__}.")
 
 
+def rows_from(table: pa.Table) -> list[Row]:
+    """Values stored as JSON text become values again. Media stays encoded, since only the metadata names it."""
+    stored = datasets.Features.from_arrow_schema(table.schema.remove_metadata())
+    return list(map(stored.decode_example, table.to_pylist()))
+
+
 def table_maker(features: Any) -> Callable[[Sequence[Row]], pa.Table]:
     if features:
         return Encoder(features).table

@@ -11,10 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from hf_shardsafe.adapter import compat
 from hf_shardsafe.adapter.conform import MisfitError
-from hf_shardsafe.adapter.decode import as_lists, converter, with_decoding
+from hf_shardsafe.adapter.decode import as_lists, converter
 from hf_shardsafe.adapter.formatting import Presentation, row_converter
-from hf_shardsafe.adapter.tables import Row, misfit, table_from
+from hf_shardsafe.adapter.tables import Row, misfit, rows_from, table_from
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.pipeline.node import RowOp
 from hf_shardsafe.pipeline.rows import chunks
@@ -107,6 +108,8 @@ class Batched:
     drop_last: bool = False
     filters: bool = False
     as_lists: bool = True
+    #: Whether the results have features, which give JSON values a column to return to.
+    typed: bool = False
 
     def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
         call, presentation = self.call, self.call.presentation
@@ -126,7 +129,8 @@ class Batched:
                 yield from compress(batch, _mask(result, len(batch)))
             elif table:
                 output = table_from(result)
-                yield from output.drop_columns([c for c in call.remove_columns if c in output.column_names]).to_pylist()
+                output = output.drop_columns([c for c in call.remove_columns if c in output.column_names])
+                yield from rows_from(output) if self.typed else output.to_pylist()
             else:
                 yield from _rows_of(call.merged(original, shown, result))
 
@@ -210,16 +214,24 @@ class Add(_PerRow):
 
 
 @dataclass(frozen=True)
-class FromTable(RowOp):
-    """Decodes the rows of a table that a function returned. Media is spared if it is bound for a table again."""
+class Unpack(RowOp):
+    """Finishes the decoding that was left undone for a table format, which has since been taken off."""
 
     features: Any
     tokens: Any
-    keeps_media: bool = False
+
+    def _value(self, value: Any, feature: Any) -> Any:
+        if isinstance(feature, compat.MEDIA):
+            encoded = feature.decode and isinstance(value, dict) and "bytes" in value
+            return feature.decode_example(value, token_per_repo_id=self.tokens) if encoded else value
+        if isinstance(feature, dict) and isinstance(value, dict):
+            return {key: self._value(item, feature.get(key)) for key, item in value.items()}
+        if isinstance(value, list) and (element := compat.element_of(feature)) is not None:
+            return [self._value(item, element) for item in value]
+        return value if hasattr(feature, "shape") else as_lists(value)
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
-        features = with_decoding(self.features, False) if self.keeps_media else self.features
-        return ({**row, **features.decode_example(row, token_per_repo_id=self.tokens)} for row in rows)
+        return (self._value(row, self.features) for row in rows)
 
 
 @dataclass(frozen=True)

@@ -56,19 +56,23 @@ class Laps(Node):
 
 
 class _Peeking:
-    """A stream that can tell whether it has run out. Its position leaves out the row that was only looked at."""
+    """Looks one row ahead if asked to. Its position moves only once `take` has returned."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, peeks: bool) -> None:
+        self._stream, self._peeks = stream, peeks
         self._ahead: tuple[Any, Any] | None = None
 
-    def take(self) -> Any:
-        ahead, self._ahead = self._ahead, None
-        return ahead[1] if ahead else next(self._stream.rows, None)
+    def _next(self) -> tuple[Any, Any]:
+        return self._stream.position(), next(self._stream.rows, None)
 
-    def is_exhausted(self) -> bool:
-        self._ahead = self._ahead or (self._stream.position(), next(self._stream.rows, None))
-        return self._ahead[1] is None
+    def take(self) -> tuple[Any, bool]:
+        """A row or None, and whether the stream is known to have run out."""
+        if not self._peeks:
+            return (row := next(self._stream.rows, None)), row is None
+        self._ahead = self._ahead or self._next()
+        if (row := self._ahead[1]) is not None:
+            self._ahead = self._next()
+        return row, self._ahead[1] is None
 
     def position(self) -> Any:
         return self._ahead[0] if self._ahead else self._stream.position()
@@ -106,7 +110,8 @@ class Alternate(Node):
         peeks = [(again or self.strategy == "first_exhausted") and not child.endless for child in self.children]
 
         def opened(source: int, start: Any = None) -> _Peeking:
-            return _Peeking(self.children[source].stream(context.lap(laps[source] * again), consumer, start))
+            stream = self.children[source].stream(context.lap(laps[source] * again), consumer, start)
+            return _Peeking(stream, peeks[source])
 
         streams = [opened(source, start) for source, start in enumerate(starts)]
 
@@ -122,10 +127,10 @@ class Alternate(Node):
             if finished():
                 return
             for source in self._draws(context, consumer, drawn):
+                row, ran_out = streams[source].take()
                 drawn += 1
-                row = streams[source].take()
                 given[source] |= row is not None
-                if ran_out := row is None or (peeks[source] and streams[source].is_exhausted()):
+                if ran_out:
                     laps[source] += 1
                     if again and given[source]:
                         streams[source] = opened(source)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import threading
 import wave
 from itertools import islice
@@ -201,12 +202,21 @@ def test_table_formats(tmp_path):
     assert [batch["cls"] for batch in dataset.iter(3, drop_last_batch=True)] == [[0, 1, 2], [3, 4, 5]]
 
 
+def everything(batch):
+    return [True] * len(batch["cls"])
+
+
 UNDER_A_FORMAT = {
     "batch": lambda ds: ds.batch(2),
     "batch uncounted": lambda ds: ds.repeat(None).batch(2).take(3),
     "rename": lambda ds: ds.rename_column("cls", "label"),
     "remove": lambda ds: ds.remove_columns("cls"),
+    "batch by column": lambda ds: ds.batch(by_column="cls"),
+    "batch filter": lambda ds: ds.batch(2).filter(everything, batched=True),
+    "filter": lambda ds: ds.filter(everything, batched=True),
+    "concatenate": lambda ds: concatenate_datasets([ds.filter(everything, batched=True), ds]),
     "map": lambda ds: ds.map(lambda given: given, features=ds.features),
+    "map cast": lambda ds: ds.map(lambda given: given, features=ds.features).cast_column("cls", Value("int32")),
     "map batched": lambda ds: ds.map(lambda given: given, batched=True, features=ds.features),
 }
 
@@ -227,6 +237,43 @@ def test_a_format_that_is_taken_off_leaves_no_trace(tmp_path, step):
     }
     assert first["left.jpg"]["bytes"] == picture(0, "JPEG")
     assert first.get("json") == next(iter(dataset.with_format("arrow"))).to_pylist()[0].get("json")
+
+
+@pytest.mark.skipif(not compat.Json, reason="needs the Json feature")
+@pytest.mark.parametrize("name", ["arrow", "pandas"])
+def test_a_table_function_gives_mixed_values_back_as_they_were(tmp_path, name):
+    values = [{"a": value} for value in ("12", 3, "x", [1], "true")]
+    dataset = load(shard_of(tmp_path, {"json": lambda i: json.dumps(values[i]).encode()}, 5))
+    mapped = dataset.with_format(name).map(lambda table: table, features=dataset.features)
+    assert [row["json"] for row in mapped.with_format(None)] == values
+
+
+def test_an_error_in_the_next_row_of_an_interleave_loses_none(uneven):
+    failures = [OSError("once")]
+
+    def flaky(row):
+        if row["cls"] == 3 and failures:
+            raise failures.pop()
+        return True
+
+    dataset = load(uneven)
+    mixed, seen = interleave_datasets([dataset.take(5).filter(flaky), dataset.skip(50)]), []
+    with pytest.raises(OSError, match="once"):
+        seen.extend(row["cls"] for row in mixed)
+    mixed.load_state_dict(mixed.state_dict())
+    assert seen + numbers(mixed) == [0, 50, 1, 51, 2, 52, 3, 53, 4]
+
+
+def test_decoding_threads_give_the_rows_before_a_failed_read(tmp_path):
+    pattern, shard = write_shards(tmp_path, [60]), tmp_path / "shard-000.tar"
+    dataset, seen = load(pattern), {0: [], 8: []}
+    before = shard.stat()
+    shard.write_bytes(shard.read_bytes()[: 2048 * 50] + b"X" + shard.read_bytes()[2048 * 50 + 1 :])
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for threads, rows in seen.items():
+        with pytest.raises(ValueError, match="corrupt"):
+            rows.extend(row["cls"] for row in dataset.decode(num_threads=threads))
+    assert seen[0] == seen[8] == list(range(49))
 
 
 def test_decoding_threads_work_at_once_and_keep_the_position(tmp_path, monkeypatch):
