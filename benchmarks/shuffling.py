@@ -48,7 +48,7 @@ def run(root):
     ((_, allowance),) = results.values()
     for name, shuffled in shufflers.items():
         results[f"{name}, buffer {BUFFER}"] = _, peak = measured(shuffled(BUFFER))
-        if peak < allowance:  # give the peer the memory that our read-ahead takes
+        if peak < allowance:  # give the peer the memory that our read buffer takes
             size = BUFFER + (allowance - peak) // PAYLOAD
             results[f"{name}, buffer {size}"] = measured(shuffled(size))
     results["a true permutation"] = np.random.default_rng(0).permutation(RECORDS), RECORDS * PAYLOAD
