@@ -9,7 +9,7 @@ from datasets import interleave_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.shard_cases import entry, pack
-from support.shards import load, members_of, numbers, write_shards
+from support.shards import change_unnoticed, load, members_of, numbers, write_shards
 
 from hf_shardsafe import ShardSafeError
 from hf_shardsafe.cli.main import main
@@ -19,7 +19,7 @@ from hf_shardsafe.pipeline import shuffled
 from hf_shardsafe.reader import gather
 
 ODDITIES = {
-    "none": lambda n: members_of(n),
+    "none": members_of,
     "pax": lambda n: [entry(name, data, mtime=1.5) for name, data in members_of(n)],
     "the same keys in each shard": lambda n: [(f"{n % 2}.cls", b"%d" % n)],
     "folders": lambda n: [entry(f"d{n}", type=tarfile.DIRTYPE)] * (n % 40 == 0) + members_of(n),
@@ -31,12 +31,7 @@ ODDITIES = {
 
 
 def write(folder, counts, members):
-    first = 0
-    for shard, count in enumerate(counts):
-        listed = [member for number in range(first, first + count) for member in members(number)]
-        (folder / f"{shard}.tar").write_bytes(pack(listed, tarfile.PAX_FORMAT))
-        first += count
-    return folder / "*.tar"
+    return write_shards(folder, counts, fmt=tarfile.PAX_FORMAT, members=members)
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)
@@ -83,10 +78,9 @@ def test_only_the_last_record_of_a_plain_shard_is_read_apart(tmp_path, monkeypat
 def test_a_change_that_keeps_the_size_and_the_time_is_an_error(tmp_path, change, message):
     pattern, shard = write_shards(tmp_path, [600]), tmp_path / "shard-000.tar"
     assert main(["index", str(tmp_path)]) == 0
-    dataset, before = load(pattern).shuffle(seed=0), shard.stat()
+    dataset = load(pattern).shuffle(seed=0)
     assert len(numbers(dataset)) == 600
-    shard.write_bytes(change(shard.read_bytes()))
-    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    change_unnoticed(shard, change)
     with pytest.raises(ShardSafeError, match=rf"shard-000\.tar.*{message}"):
         numbers(dataset)
 

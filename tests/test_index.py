@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 
 import datasets
@@ -8,7 +7,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 from support.launch import torchrun
 from support.shard_cases import pack
-from support.shards import by_rank, flat, load, members_of, numbers, unregistered, write_shards
+from support.shards import by_rank, change_unnoticed, flat, load, members_of, numbers, unregistered, write_shards
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
@@ -235,7 +234,6 @@ def test_a_change_that_keeps_size_and_time_is_caught(tmp_path):
     pattern, path = write_shards(tmp_path, [50]), tmp_path / "shard-000.tar"
     before = path.stat()
     len(load(pattern))
-    path.write_bytes(pack(flat(map(members_of, range(100, 151)))))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    change_unnoticed(path, lambda _: pack(flat(map(members_of, range(100, 151)))))
     assert path.stat().st_size == before.st_size
     assert flat(by_rank(load(pattern, remainder="keep"), 2)) == list(range(100, 151))

@@ -223,7 +223,7 @@ class StreamingDataset(Iteration):
 
         if recipe.untouched:
             return self.derived(recipe.redecoded(retype).untyped(new))
-        recipe = recipe.for_inspection() if recipe.presentation.is_table else recipe
+        recipe = recipe.decoded_for(recipe.presentation) if recipe.presentation.is_table else recipe
         node = compose.mapped(recipe.node, Cast(changed, tuple(new) if selects else None, recipe.tokens))
         return self.derived(recipe.untyped(new if old or selects else None), node)
 

@@ -15,7 +15,7 @@ from hf_shardsafe.adapter.transforms import Unpack
 from hf_shardsafe.errors import JobError, Once, ShardSafeError
 from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.flows import Chunked, Filter, Groups, Windows
-from hf_shardsafe.pipeline.node import Line, Node
+from hf_shardsafe.pipeline.node import Line, Node, RowOp
 from hf_shardsafe.pipeline.rows import Batches, Rows
 from hf_shardsafe.pipeline.source import Source, catalogs
 from hf_shardsafe.pipeline.tokens import TokenBlocks
@@ -132,10 +132,8 @@ class Recipe:
 
     def _steps_on_rows(self) -> Iterator[object]:
         for node in self.node.walk():
-            if op := getattr(node, "op", None):
-                yield op
-            elif isinstance(node, Filter | Chunked | Groups | Batches | TokenBlocks) and not isinstance(node, Windows):
-                yield node
+            if step := _step_on_rows(node):
+                yield step
 
     @property
     def untouched(self) -> bool:
@@ -186,13 +184,18 @@ class Recipe:
         return replace(self, node=self.node.rebuilt(change))
 
 
+def _step_on_rows(node: Node) -> object | None:
+    """What handles rows at this node, unless it only chooses or orders positions."""
+    if isinstance(node, Filter | Chunked | Groups | Batches | TokenBlocks) and not isinstance(node, Windows):
+        return node
+    return getattr(node, "op", None)
+
+
 def _retargeted(node: Any, target: Literal["arrow", "tensors"]) -> Any:
     """The decoders that no step above them depends on, set for a table or for tensors."""
-    op = getattr(node, "op", None)
-    if isinstance(op, Decode):
-        return replace(node, op=replace(op, target=target))
-    if (op and not op.blind) or isinstance(node, Filter | Groups | TokenBlocks):
-        return node
-    if isinstance(node, Chunked) and not (isinstance(node, Windows) or compose.collates(node)):
+    step = _step_on_rows(node)
+    if isinstance(step, Decode):
+        return replace(node, op=replace(step, target=target))
+    if step and not (step.blind if isinstance(step, RowOp) else compose.collates(node)):
         return node
     return node.over(*(_retargeted(child, target) for child in node.inputs))

@@ -63,13 +63,12 @@ class Run(NamedTuple):
     stops: Integers
     offsets: Integers
 
-    def payloads(self, data: Any, parsing: Parsing, order: Integers | slice = slice(None)) -> Iterator[tuple[Any, ...]]:
-        starts, stops = self.starts[order], self.stops[order]
+    def payloads(self, data: Any, parsing: Parsing) -> Iterator[tuple[Any, ...]]:
         columns = [
-            (data[a:b] for a, b in zip(starts[:, column].tolist(), stops[:, column].tolist(), strict=True))
+            (data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True))
             if parsing.wanted is None or parsing.wanted(name)
-            else repeat(None, len(starts))
-            for column, name in enumerate(self.fields)
+            else repeat(None, len(self.keys))
+            for name, starts, stops in zip(self.fields, self.starts.T, self.stops.T, strict=True)
         ]
         return zip(*columns, strict=True)
 

@@ -109,6 +109,6 @@ def parse_run(data: bytes | memoryview, closed: bool, largest: int) -> Run | Non
         keys.pop()
         if not keys:
             return None
-    starts, sizes, ends = (at[:count] + 1) * BLOCK, sizes[:count], following[:count] * BLOCK
-    offsets = np.concatenate([[0], ends[width - 1 :: width]])
-    return Run(keys, fields, starts.reshape(-1, width), (starts + sizes).reshape(-1, width), offsets)
+    starts = (at[:count].reshape(-1, width) + 1) * BLOCK
+    offsets = np.concatenate([[0], following[width - 1 : count : width] * BLOCK])
+    return Run(keys, fields, starts, starts + sizes[:count].reshape(-1, width), offsets)

@@ -130,8 +130,8 @@ def sliced(node: Node, start: int, stop: int) -> Node:
     return _varying(Dealt(node, start, stop))
 
 
-def collates(node: Batches | Chunked) -> bool:
-    return isinstance(node, Batches) or isinstance(node.convert, _Collate)
+def collates(node: Node) -> bool:
+    return isinstance(node, Batches) or (isinstance(node, Chunked) and isinstance(node.convert, _Collate))
 
 
 def _inherited_shuffle(node: Node) -> Shuffle | None:

@@ -15,7 +15,7 @@ from hf_shardsafe.pipeline.rows import Rows
 from hf_shardsafe.pipeline.source import Source, catalogs
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.runs import Runs, Span
-from hf_shardsafe.plan.shuffle import SEEKING_LANES, WHOLE_SHARD_LANES, Group, LocalOrder, even_blocks, scatter
+from hf_shardsafe.plan.shuffle import Group, LocalOrder, even_blocks, lane_count, scatter
 from hf_shardsafe.reader.ahead import in_turn
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.gather import Gatherer
@@ -73,8 +73,7 @@ class Shuffled(Line):
         line, seekable = self.scattered(context)
         if (order := self._latest.get("order")) is None or order[0] != (context.epoch, scope):
             key = derive_key(self.shuffle.seed, context.epoch, scope[0])
-            lanes = SEEKING_LANES if seekable else WHOLE_SHARD_LANES
-            local = LocalOrder(line.between(*scope), key, self.shuffle.buffer_size, lanes)
+            local = LocalOrder(line.between(*scope), key, self.shuffle.buffer_size, lane_count(seekable))
             order = self._latest["order"] = (context.epoch, scope), local
         return order[1], seekable
 
@@ -88,8 +87,7 @@ class Shuffled(Line):
         if (first := next(groups, None)) is None:
             return
         # What lies below was shuffled or sliced once and for all; only this step follows the epoch.
-        lanes = SEEKING_LANES if seekable else WHOLE_SHARD_LANES
-        below = replace(context.frozen(), lane_records=-(-self.shuffle.buffer_size // lanes))
+        below = replace(context.frozen(), lane_records=-(-self.shuffle.buffer_size // lane_count(seekable)))
         work = ((group, group.covering(start, stop)) for group in chain([first], groups))
         if seekable and (stop - start) * _SPARSE < first.size / first.windows:
             for group, windows in work:
@@ -141,10 +139,11 @@ class Shuffled(Line):
         ends, counts = source.catalog.ends(context.session), source.catalog.counts(context.session)
         for group, windows in work:
             firsts, stops = np.array(group.blocks).T
-            numbers = ends.searchsorted(firsts, "right")
-            while windows and (stops <= ends[numbers]).all() and gatherer.suits(shards := np.ravel(numbers).tolist()):
+            numbers = np.ravel(ends.searchsorted(firsts, "right")).tolist()
+            within_shards, bases = (stops <= ends[numbers]).all(), ends[numbers] - counts[numbers]
+            while windows and within_shards and gatherer.suits(numbers):
                 some, windows = windows[:_WINDOWS_LOCATED], windows[_WINDOWS_LOCATED:]
-                edges = np.array([group.edges(window) for window in (*some, some.stop)]) - (ends - counts)[numbers]
-                yield group, some, gatherer.batches(shards, edges)
+                edges = np.array([group.edges(window) for window in (*some, some.stop)]) - bases
+                yield group, some, gatherer.batches(numbers, edges)
             if windows:
                 yield self._by_lane(context, group, windows)

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from hf_shardsafe.plan.hashing import Integers, derive_key, permutation
 from hf_shardsafe.plan.runs import Runs, Span
 
-#: Blocks read side by side. More mix better, but each costs a read for every window.
 SEEKING_LANES = 64
 WHOLE_SHARD_LANES = 16
 _LONG_READ_BYTES = 4 << 20
@@ -33,6 +32,11 @@ def block_length(records: int, shards: int, size: int) -> int:
     long_read = _LONG_READ_BYTES * records // max(size, 1)
     ample = records // max(_AMPLE_BLOCKS, _BLOCKS_PER_SHARD * shards)
     return max(1, ample, min(long_read, records // _FEWEST_BLOCKS))
+
+
+def lane_count(seekable: bool) -> int:
+    """More blocks side by side mix better, but each costs a read for every window."""
+    return SEEKING_LANES if seekable else WHOLE_SHARD_LANES
 
 
 def cut_blocks(counts: Integers, seekable: NDArray[np.bool_], length: int) -> Runs:

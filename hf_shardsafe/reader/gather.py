@@ -8,8 +8,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import chain, pairwise, repeat
-from typing import Any, NamedTuple
+from itertools import chain, pairwise, repeat, starmap
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,11 @@ _BUNCH_BYTES = 4 << 20  # spreads the cost of a parse, and still fits the proces
 _SUCCESSES_PER_REFUSAL = 8
 
 
-class _Slices(NamedTuple):
-    """From `first` to `stop` in `located`, for each of the files."""
-
-    files: list[LocalFile]
-    located: Page
-    first: Integers
-    stop: Integers
+def _bunches(sizes: Integers) -> list[slice]:
+    """Neighbouring slices that together come to about `_BUNCH_BYTES`."""
+    filled = sizes.cumsum() // _BUNCH_BYTES
+    cuts = np.flatnonzero(filled[1:] > filled[:-1]) + 1
+    return list(starmap(slice, pairwise([0, *cuts.tolist(), len(sizes)])))
 
 
 def _writable_bytes(size: int) -> Any:
@@ -74,30 +72,30 @@ class Gatherer:
             span = numbers[lane], first, stop, entries[lane].records
             return list(chain.from_iterable(read_span(self._context, catalog, *span, self._parsing)))
 
+        def bunch(row: int, lanes: slice) -> Iterator[Batch]:
+            usable = sound and self._credit >= 0
+            batch = self._parse(files[lanes], index, places[row, lanes], places[row + 1, lanes]) if usable else None
+            self._credit += -_SUCCESSES_PER_REFUSAL if batch is None else 1
+            begins, ends = edges[row, lanes], edges[row + 1, lanes]
+            if batch is None:
+                for lane in np.flatnonzero(begins < ends).tolist():
+                    yield general(lanes.start + lane, int(begins[lane]), int(ends[lane]))
+                return
+            for lane in np.flatnonzero((begins < ends) & (ends == totals[lanes])).tolist():
+                at = int((ends - begins)[: lane + 1].sum()) - 1
+                batch[at:at] = general(lanes.start + lane, int(ends[lane]) - 1, int(ends[lane]))
+            yield batch
+
         with ExitStack() as stack:
             files = [stack.enter_context(closing(LocalFile(catalog.shards[number]))) for number in numbers]
             sound = all(file.size == entry.size for file, entry in zip(files, entries, strict=True))
-            for row in range(len(edges) - 1):
-                first, stop = places[row], places[row + 1]
-                filled = (index.offsets[stop] - index.offsets[first]).cumsum() // _BUNCH_BYTES
-                cuts = np.flatnonzero(filled[1:] > filled[:-1]) + 1
-                for low, high in pairwise([0, *cuts.tolist(), len(files)]):
-                    bunch = _Slices(files[low:high], index, first[low:high], stop[low:high])
-                    batch = self._parse(bunch) if sound and self._credit >= 0 else None
-                    self._credit += -_SUCCESSES_PER_REFUSAL if batch is None else 1
-                    begins, ends = edges[row, low:high], edges[row + 1, low:high]
-                    if batch is None:
-                        for lane in np.flatnonzero(begins < ends).tolist():
-                            yield general(low + lane, int(begins[lane]), int(ends[lane]))
-                        continue
-                    for lane in np.flatnonzero((begins < ends) & (ends == totals[low:high])).tolist():
-                        at = int((ends - begins)[: lane + 1].sum()) - 1
-                        batch[at:at] = general(low + lane, int(ends[lane]) - 1, int(ends[lane]))
-                    yield batch
-                    del batch
+            for row, sizes in enumerate(np.diff(index.offsets[places], axis=0)):
+                for lanes in _bunches(sizes):
+                    yield from bunch(row, lanes)
 
-    def _parse(self, slices: _Slices) -> Batch | None:
-        files, (offsets, marks), first, stop = slices
+    def _parse(self, files: list[LocalFile], index: Page, first: Integers, stop: Integers) -> Batch | None:
+        """The records from `first` to `stop` in `index`, for each of the files."""
+        offsets, marks = index
         counts, starts = stop - first, offsets[first]
         sizes = offsets[stop] - starts
         ends = sizes.cumsum()

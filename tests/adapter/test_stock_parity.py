@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import os
 import threading
 import wave
 from itertools import islice
@@ -18,7 +17,7 @@ import torch
 from datasets import Features, Value, concatenate_datasets, interleave_datasets
 from PIL import Image
 from support.shard_cases import npy, pack, picture
-from support.shards import load, numbers, stock, unregistered, write_shards
+from support.shards import change_unnoticed, load, numbers, stock, unregistered, write_shards
 from webdataset import tenbin
 
 from hf_shardsafe.adapter import compat
@@ -267,9 +266,7 @@ def test_an_error_in_the_next_row_of_an_interleave_loses_none(uneven):
 def test_decoding_threads_give_the_rows_before_a_failed_read(tmp_path):
     pattern, shard = write_shards(tmp_path, [60]), tmp_path / "shard-000.tar"
     dataset, seen = load(pattern), {0: [], 8: []}
-    before = shard.stat()
-    shard.write_bytes(shard.read_bytes()[: 2048 * 50] + b"X" + shard.read_bytes()[2048 * 50 + 1 :])
-    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    change_unnoticed(shard, lambda blob: blob[: 2048 * 50] + b"X" + blob[2048 * 50 + 1 :])
     for threads, rows in seen.items():
         with pytest.raises(ValueError, match="corrupt"):
             rows.extend(row["cls"] for row in dataset.decode(num_threads=threads))

@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import os
 import random
 import tarfile
 from contextlib import contextmanager
+from functools import partial
 
 import datasets
 from datasets.distributed import split_dataset_by_node
@@ -18,15 +20,25 @@ def members_of(number, payload=0):
     return members + [(f"{number:06d}.bin", random.Random(number).randbytes(payload))] * bool(payload)
 
 
-def write_shards(folder, counts, first=0, payload=0, compress=False, fmt=tarfile.USTAR_FORMAT, name="shard"):
+def write_shards(
+    folder, counts, first=0, payload=0, compress=False, fmt=tarfile.USTAR_FORMAT, name="shard", members=None
+):
     """Records are numbered from `first` in their `cls`. Returns the shards' pattern."""
     folder.mkdir(parents=True, exist_ok=True)
+    members = members or partial(members_of, payload=payload)
     suffix = ".tar.gz" if compress else ".tar"
     for shard, count in enumerate(counts):
-        data = pack([member for number in range(first, first + count) for member in members_of(number, payload)], fmt)
+        data = pack([member for number in range(first, first + count) for member in members(number)], fmt)
         (folder / f"{name}-{shard:03d}{suffix}").write_bytes(gzip.compress(data, 1, mtime=0) if compress else data)
         first += count
     return str(folder / f"{name}-*{suffix}")
+
+
+def change_unnoticed(shard, change):
+    """Rewrite a file and keep its modification time."""
+    before = shard.stat()
+    shard.write_bytes(change(shard.read_bytes()))
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def load(files, builder="webdataset", streaming=True, **options):
