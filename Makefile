@@ -28,7 +28,7 @@ test-newest: .venv/with-dev
 	$(BIN)/python $(PYTEST)
 
 test-older: $(OLDER_DATASETS:%=.venv-datasets-%/ready)
-	for version in $(OLDER_DATASETS); do .venv-datasets-$$version/bin/python $(PYTEST) tests/adapter || exit 1; done
+	for version in $(OLDER_DATASETS); do .venv-datasets-$$version/bin/python $(PYTEST) tests/hf || exit 1; done
 
 benchmark: .venv/with-benchmarks
 	$(BIN)/python benchmarks/run.py $(SECTIONS)

@@ -8,7 +8,7 @@ import peers
 from measure import race, report, require_same
 
 from hf_shardsafe.formats.base import Parsing
-from hf_shardsafe.formats.tar import Tar
+from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index.scan import scan
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session

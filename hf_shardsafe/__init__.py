@@ -26,25 +26,25 @@ __all__ = [
 ]  # DataLoader and TrainerMixin are left out, so that `import *` works without torch
 
 _HOMES = {
-    "DataLoader": "loader.loader",
-    "TFRecord": "adapter.tfrecord",
-    "TrainerMixin": "loader.trainer",
-    "WebDataset": "adapter.webdataset",
+    "DataLoader": "integrations.loader",
+    "TFRecord": "hf.builder.tfrecord",
+    "TrainerMixin": "integrations.trainer",
+    "WebDataset": "hf.builder.webdataset",
     "browse": "views.browser",
     "explain": "views.explanation",
-    "load_dataset": "adapter.registration",
-    "register": "adapter.registration",
-    "token_blocks": "adapter.tokens",
-    "unregister": "adapter.registration",
+    "load_dataset": "hf.registration",
+    "register": "hf.registration",
+    "token_blocks": "hf.dataset.token_blocks",
+    "unregister": "hf.registration",
 }
 
 if TYPE_CHECKING:
-    from hf_shardsafe.adapter.registration import load_dataset, register, unregister
-    from hf_shardsafe.adapter.tfrecord import TFRecord
-    from hf_shardsafe.adapter.tokens import token_blocks
-    from hf_shardsafe.adapter.webdataset import WebDataset
-    from hf_shardsafe.loader.loader import DataLoader as DataLoader
-    from hf_shardsafe.loader.trainer import TrainerMixin as TrainerMixin
+    from hf_shardsafe.hf.builder.tfrecord import TFRecord
+    from hf_shardsafe.hf.builder.webdataset import WebDataset
+    from hf_shardsafe.hf.dataset.token_blocks import token_blocks
+    from hf_shardsafe.hf.registration import load_dataset, register, unregister
+    from hf_shardsafe.integrations.loader import DataLoader as DataLoader
+    from hf_shardsafe.integrations.trainer import TrainerMixin as TrainerMixin
     from hf_shardsafe.views.browser import browse
     from hf_shardsafe.views.explanation import explain
 else:

@@ -10,8 +10,8 @@ import tfrecord
 from support.launch import ROOT
 from support.shard_cases import npy, pack
 
-from hf_shardsafe.adapter.options import ShardConfig
 from hf_shardsafe.cli.main import main
+from hf_shardsafe.hf.builder.options import ShardConfig
 from hf_shardsafe.limits import Limits
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from hf_shardsafe.adapter.registration import BUILDERS
 from hf_shardsafe.cli import Report, publishing
 from hf_shardsafe.cli.card import file_key, updated_card
 from hf_shardsafe.cli.scanning import launched_ranks, scan_all
 from hf_shardsafe.cli.source import access_for, all_shards, hub_repo, root_of
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact
 from hf_shardsafe.formats.base import Format, Parsing
+from hf_shardsafe.hf.registration import BUILDERS
 from hf_shardsafe.index.catalog import Catalog, Exchange
 from hf_shardsafe.index.discovery import Discovery, Knowledge
 from hf_shardsafe.index.entry import Entry

@@ -6,12 +6,12 @@ from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from hf_shardsafe.adapter.markup import size_text
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.reader.sample import Sample
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.views.markup import size_text
 
 
 def _index_state(catalog: Catalog) -> str:

@@ -22,8 +22,8 @@ from hf_shardsafe.formats.base import Damage, MisalignedError, Parsing, Record
 from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.discovery import Knowledge
 from hf_shardsafe.plan.runs import even_part
+from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
-from hf_shardsafe.reader.spans import read_shard
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
 

@@ -53,7 +53,7 @@ def launched_ranks(seconds: float) -> Iterator[tuple[int, Exchange | None]]:
 
     import torch.distributed as dist
 
-    from hf_shardsafe.adapter import job
+    from hf_shardsafe.distributed import job
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
     yield dist.get_rank(), job.SharedWork.of_this_job(seconds)

@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 import datasets
 
-from hf_shardsafe.adapter.options import cache_folder
-from hf_shardsafe.adapter.registration import BUILDERS, builder_for, register
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact
+from hf_shardsafe.hf.builder.options import cache_folder
+from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
 from hf_shardsafe.index.sidecars import is_sidecar
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister

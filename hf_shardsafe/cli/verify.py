@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from hf_shardsafe.adapter.decode import Decode
-from hf_shardsafe.adapter.markup import count_text
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
+from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
 from hf_shardsafe.formats.base import Damage
-from hf_shardsafe.formats.tar_names import scattered
+from hf_shardsafe.formats.tar.names import scattered
 from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.discovery import Discovery
 from hf_shardsafe.index.entry import Entry, key_mark
+from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
-from hf_shardsafe.reader.spans import read_shard
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.views.markup import count_text
 
 _REINDEX = "Run `hf-shardsafe index --force`."
 

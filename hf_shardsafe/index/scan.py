@@ -14,7 +14,7 @@ import numpy as np
 
 from hf_shardsafe.formats.base import CHUNK_BYTES, Damage, Format, Parsing, Record, no_field
 from hf_shardsafe.formats.compression import InflatedFile
-from hf_shardsafe.formats.tar_names import scattered
+from hf_shardsafe.formats.tar.names import scattered
 from hf_shardsafe.index.entry import PAGE_RECORDS, Entry, Page, encode_page, fingerprint, key_marks
 from hf_shardsafe.storage.prefetch import ALONE
 from hf_shardsafe.storage.session import Session

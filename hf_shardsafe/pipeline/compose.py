@@ -9,19 +9,19 @@ from math import prod
 from typing import Any, cast
 
 from hf_shardsafe.formats.base import Damage
+from hf_shardsafe.pipeline.byte_range_shards import Uncounted
 from hf_shardsafe.pipeline.flows import Bound, Chunked, Dealt, Each, Filter, Rationed, Row, Windows
 from hf_shardsafe.pipeline.merges import Alternate, Laps
-from hf_shardsafe.pipeline.mixed import BLEND, Mix
+from hf_shardsafe.pipeline.mix import BLEND, Mix
 from hf_shardsafe.pipeline.node import END, WHOLE, Consumer, Line, Node, RowOp, Shuffle, Stream
 from hf_shardsafe.pipeline.pieces import Concat, Cycle, Excerpt, Part, Piecewise, Repeat, Stretch
 from hf_shardsafe.pipeline.rows import Batches, Rows, to_columns
-from hf_shardsafe.pipeline.shuffled import Shuffled
-from hf_shardsafe.pipeline.uncounted import Uncounted
+from hf_shardsafe.pipeline.shuffle import Shuffled
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.runs import Span, even_part
 from hf_shardsafe.plan.schedule import Remainder
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.policy import Tally
+from hf_shardsafe.reader.error_policy import Tally
 from hf_shardsafe.storage.session import Session
 
 _AWAITED_TOGETHER = 256

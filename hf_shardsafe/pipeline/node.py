@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from hf_shardsafe.plan.runs import Span
 from hf_shardsafe.plan.schedule import Read, Remainder, Schedule, Topology
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.policy import Tally
+from hf_shardsafe.reader.error_policy import Tally
 from hf_shardsafe.storage.session import Session
 
 #: Past the end of any line. It lets a lone reader start without knowing the length.

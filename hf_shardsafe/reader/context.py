@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
-from hf_shardsafe.reader.policy import Tally
+from hf_shardsafe.reader.error_policy import Tally
 from hf_shardsafe.storage.prefetch import ALONE, Pace
 from hf_shardsafe.storage.session import Session
 

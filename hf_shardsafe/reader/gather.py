@@ -17,8 +17,8 @@ from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, Parsing
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import Page, key_marks
 from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.spans import read_span
 from hf_shardsafe.storage.local import LocalFile
 
 _BUNCH_BYTES = 4 << 20  # spreads the cost of a parse, and still fits the processor's cache

@@ -12,24 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.adapter import markup
-from hf_shardsafe.adapter.dataset import recipe_of
-from hf_shardsafe.adapter.formatting import Presentation
-from hf_shardsafe.adapter.recipe import Recipe
+from hf_shardsafe.decode.output_format import Presentation
 from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.hf.dataset.spec import Recipe
+from hf_shardsafe.hf.dataset.streaming import recipe_of
 from hf_shardsafe.index.discovery import Knowledge
 from hf_shardsafe.index.entry import PAGE_RECORDS, key_mark
 from hf_shardsafe.pipeline import compose
+from hf_shardsafe.pipeline.byte_range_shards import Uncounted
 from hf_shardsafe.pipeline.flows import Each
+from hf_shardsafe.pipeline.indexed_shards import Source
 from hf_shardsafe.pipeline.node import WHOLE, Line, Node
 from hf_shardsafe.pipeline.pieces import Concat
 from hf_shardsafe.pipeline.rows import Rows
-from hf_shardsafe.pipeline.shuffled import Shuffled
-from hf_shardsafe.pipeline.source import Source
-from hf_shardsafe.pipeline.uncounted import Uncounted
-from hf_shardsafe.reader.ahead import in_turn
+from hf_shardsafe.pipeline.shuffle import Shuffled
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.prefetch import in_turn
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.views import markup
 
 _SHOWN = 10
 _FETCHES_AHEAD = 16

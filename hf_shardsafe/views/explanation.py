@@ -7,19 +7,19 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from hf_shardsafe.adapter import markup
-from hf_shardsafe.adapter.dataset import recipe_of
-from hf_shardsafe.adapter.recipe import UNSPLIT
 from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.hf.dataset.spec import UNSPLIT
+from hf_shardsafe.hf.dataset.streaming import recipe_of
+from hf_shardsafe.pipeline.byte_range_shards import Uncounted
 from hf_shardsafe.pipeline.flows import Chunked, Each, Filter, Groups
+from hf_shardsafe.pipeline.indexed_shards import catalogs
 from hf_shardsafe.pipeline.node import Consumer, Line, Node
 from hf_shardsafe.pipeline.pieces import Stretch
-from hf_shardsafe.pipeline.source import catalogs
-from hf_shardsafe.pipeline.uncounted import Uncounted
-from hf_shardsafe.plan.byte_cuts import WHOLE
+from hf_shardsafe.plan.byte_ranges import WHOLE
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.views import markup
 from hf_shardsafe.views.extents import Extent, extents
 from hf_shardsafe.views.picture import Picture
 

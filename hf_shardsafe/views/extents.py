@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.mixed import Mix
+from hf_shardsafe.pipeline.indexed_shards import Source
+from hf_shardsafe.pipeline.mix import Mix
 from hf_shardsafe.pipeline.node import WHOLE
 from hf_shardsafe.pipeline.pieces import Piecewise, Stretch
 from hf_shardsafe.pipeline.rows import Batches, Rows
-from hf_shardsafe.pipeline.shuffled import Shuffled
-from hf_shardsafe.pipeline.source import Source
-from hf_shardsafe.pipeline.tokens import TokenBlocks
+from hf_shardsafe.pipeline.shuffle import Shuffled
+from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 
 
 class Extent(NamedTuple):

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
-from hf_shardsafe.adapter.markup import escaped
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.views.extents import Extent
+from hf_shardsafe.views.markup import escaped
 
 _CELLS, _MOST_BANDS, _SHADES = 320, 32, 4
 _LEFT, _TOP, _CELL_WIDTH = 96, 8, 2

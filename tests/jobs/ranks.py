@@ -12,7 +12,8 @@ from datasets.distributed import split_dataset_by_node
 from support.shards import batches, load, numbers, through_json
 
 from hf_shardsafe import DataLoader, ShardSafeError, token_blocks
-from hf_shardsafe.adapter import job, ranks
+from hf_shardsafe.distributed import job
+from hf_shardsafe.hf import ranks
 from hf_shardsafe.index import catalog
 
 folder = Path(sys.argv[1])

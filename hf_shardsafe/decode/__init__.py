@@ -1,0 +1,1 @@
+"""Records to rows: codecs, feature inference, casts and output formats."""

@@ -1,0 +1,1 @@
+"""The rank, the world size and the job's store."""

@@ -1,0 +1,1 @@
+"""The `datasets` plugin: registration, the builders and the streaming dataset."""

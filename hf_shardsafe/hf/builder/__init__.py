@@ -1,0 +1,1 @@
+"""From options and file names to a dataset."""

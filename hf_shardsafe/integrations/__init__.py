@@ -1,0 +1,1 @@
+"""All that knows a framework's habits: torch's DataLoader, transformers, Accelerate and Lightning."""

@@ -1,1 +1,0 @@
-"""The torch DataLoader that splits, evens out and resumes."""

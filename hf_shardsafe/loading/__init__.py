@@ -1,0 +1,1 @@
+"""Epochs, saved states and step agreement, with no torch."""

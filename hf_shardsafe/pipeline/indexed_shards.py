@@ -1,0 +1,71 @@
+"""The records of counted shards, as one line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from hf_shardsafe.formats.base import Batch, Parsing, no_field
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.pipeline.node import END, Line, Node
+from hf_shardsafe.plan.runs import Runs, Span
+from hf_shardsafe.plan.shuffle import block_length, cut_blocks
+from hf_shardsafe.reader.by_index import read_shard, read_span
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.prefetch import prefetched
+from hf_shardsafe.storage.session import Session
+
+_NEAR_THE_START = 10_000
+
+
+def catalogs(node: Node) -> list[Catalog]:
+    return [catalog for step in node.walk() if (catalog := getattr(step, "catalog", None))]
+
+
+@dataclass(frozen=True, eq=False)
+class Source(Line):
+    label = "records"
+    catalog: Catalog
+    parsing: Parsing
+
+    def length(self, session: Session, limit: int = END) -> int:
+        if limit <= _NEAR_THE_START and not self.catalog.counted:
+            headers = replace(self, parsing=replace(self.parsing, wanted=no_field))
+            return sum(1 for _ in headers._from_the_start(Context(session), 0, limit))
+        ends = self.catalog.ends(session)
+        return min(int(ends[-1]) if len(ends) else 0, limit)
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
+        if start <= _NEAR_THE_START and not self.catalog.counted:
+            return self._from_the_start(context, start, stop)
+        spans = self.spans(context.session, start, stop)
+        return self._records(context, (read_span(context, self.catalog, *span, self.parsing) for span in spans))
+
+    def _from_the_start(self, context: Context, start: int, stop: int) -> Iterator[Any]:
+        shards = (read_shard(context, self.catalog, n, self.parsing) for n in range(len(self.catalog.shards)))
+        return islice(self._records(context, shards), start, stop) if start < stop else iter(())
+
+    def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Any]:
+        return chain.from_iterable(prefetched(context, spans, self.catalog.remote))
+
+    def spans(self, session: Session, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+        """Shard number, first record, end and the shard's count, for each shard under these positions."""
+        counts, ends = self.catalog.counts(session), self.catalog.ends(session)
+        while start < stop and (number := int(ends.searchsorted(start, "right"))) < len(ends):
+            end, total = int(ends[number]), int(counts[number])
+            yield number, start - end + total, min(stop, end) - end + total, total
+            start = end
+
+    def blocks(self, session: Session) -> tuple[Runs, bool]:
+        """What a shuffle moves, and whether every shard can seek."""
+        catalog, counts = self.catalog, self.catalog.counts(session)
+        entries = [catalog.entry(session, n) if catalog.has_offsets(n) else None for n in range(len(counts))]
+        seekable = np.array([bool(entry and not entry.compression) for entry in entries], dtype=bool)
+        size = sum(entry.size for entry in entries if entry and not entry.compression)
+        records = int(counts[seekable].sum())
+        blocks = cut_blocks(counts, seekable, block_length(records, len(counts), size))
+        return blocks, bool(seekable.all())

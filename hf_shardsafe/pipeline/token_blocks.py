@@ -1,0 +1,79 @@
+"""Fixed-size blocks of the tokens of all records, laid end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hf_shardsafe.formats.base import Record
+from hf_shardsafe.pipeline.indexed_shards import Source
+from hf_shardsafe.pipeline.node import END, WHOLE, Line
+from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.plan.runs import Span
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.storage.session import Session
+
+
+@dataclass(frozen=True, eq=False)
+class TokenBlocks(Line):
+    """The child's catalog measures each record in tokens."""
+
+    label = "token_blocks"
+    child: Source
+    column: str
+    block_size: int
+    tokens: Callable[[Record], Any]
+    dtype: str
+    _shard_ends: list[Integers] = field(default_factory=list, init=False, repr=False)
+
+    def settings(self) -> list[object]:
+        return [self.column, self.block_size]
+
+    def _ends(self, session: Session) -> Integers:
+        if not self._shard_ends:
+            catalog = self.child.catalog
+            totals = [catalog.entry(session, number).measured for number in range(len(catalog.counts(session)))]
+            self._shard_ends.append(np.cumsum([0, *totals]))
+        return self._shard_ends[0]
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(int(self._ends(session)[-1]) // self.block_size, limit)
+
+    def locate(self, session: Session, token: int) -> tuple[int, int]:
+        """The record that holds a token, and the token's place in it."""
+        catalog, ends = self.child.catalog, self._ends(session)
+        number = int(ends.searchsorted(token, "right")) - 1
+        token -= int(ends[number])
+        record, page = int(catalog.ends(session)[number] - catalog.counts(session)[number]), 0
+        while True:
+            passed = np.concatenate([[0], catalog.page(session, number, page).marks.cumsum(dtype=np.int64)])
+            if token < passed[-1]:
+                index = int(passed.searchsorted(token, "right")) - 1
+                return record + index, token - int(passed[index])
+            token, record, page = token - int(passed[-1]), record + len(passed) - 1, page + 1
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
+        stop = min(stop, self.length(context.session))
+        if start >= stop:
+            return iter(())
+        first, offset = self.locate(context.session, start * self.block_size)
+        last, _ = self.locate(context.session, stop * self.block_size - 1)
+        return self._blocks(self.child.open(context, WHOLE, first, last + 1), offset, stop - start)
+
+    def _blocks(self, records: Iterator[Record], offset: int, count: int) -> Iterator[dict[str, Any]]:
+        block, filled = np.empty(self.block_size, self.dtype), 0
+        for record in records:
+            tokens, offset = self.tokens(record)[offset:], 0
+            while len(tokens):
+                taken = min(len(tokens), self.block_size - filled)
+                block[filled : filled + taken] = tokens[:taken]
+                tokens, filled = tokens[taken:], filled + taken
+                if filled == self.block_size:
+                    yield {self.column: block}
+                    if not (count := count - 1):
+                        return
+                    block, filled = np.empty(self.block_size, self.dtype), 0
+        raise self.child.catalog.stale(0, "a shard holds fewer tokens than were counted")

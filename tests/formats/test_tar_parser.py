@@ -1,0 +1,195 @@
+"""Our parser against `tarfile`."""
+
+import gzip
+import io
+import json
+import tarfile
+from itertools import groupby
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support.shard_cases import basic, entry, pack
+from support.shards import flat
+
+from hf_shardsafe import ShardError
+from hf_shardsafe.decode.members import load_json
+from hf_shardsafe.formats.base import Damage, Parsing, no_field
+from hf_shardsafe.formats.tar import format as tar
+from hf_shardsafe.storage.shard import Shard
+
+TAR = tar.Tar()
+
+
+class Memory:
+    shard = Shard("memory.tar")
+
+    def __init__(self, data):
+        self.data, self.size = data, len(data)
+
+    def read(self, offset, size):
+        return self.data[offset : offset + size]
+
+    def check(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def parse(data, start=0, stop=None, chunk=1 << 16, **options):
+    with TAR.opened(Memory(data)) as file:
+        return flat(TAR.read(file, start, stop, Parsing(**options), chunk))
+
+
+def contents(records):
+    return [(key, dict(zip(fields, payloads, strict=True))) for key, fields, payloads, *_ in records]
+
+
+def oracle(data):
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        members = [(member.name, archive.extractfile(member).read()) for member in archive if member.isfile()]
+    named = [
+        (f"{name[: len(name) - len(base)]}{base.partition('.')[0]}", base, body)
+        for name, body in members
+        for base in [name.rpartition("/")[2]]
+    ]
+    return [
+        (key, {base.partition(".")[2]: body for _, base, body in run}) for key, run in groupby(named, lambda m: m[0])
+    ]
+
+
+@st.composite
+def shards(draw):
+    stem = draw(st.sampled_from(["", "a.b/", "./", "é写 ", "x" * 97, "d" * 90 + "/", "\udce9"]))
+    fmt = draw(st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
+    layouts = st.lists(st.sampled_from(["cls", "txt", "left.png", "a"]), min_size=1, unique=True)
+    usual, members = draw(layouts), []
+    mtime, size = draw(st.sampled_from([1, 1.5])), draw(st.sampled_from([0, 1, 511, 512, 513, 30_000]))
+    odd = draw(st.dictionaries(st.integers(0, 60), layouts, max_size=3))
+    decoy = pack([("9.txt", b"x")])[:1024] if draw(st.booleans()) else None
+    for number in range(draw(st.integers(0, 60))):
+        for field in odd.get(number, usual):
+            data = decoy if decoy and number in odd else bytes([number + 1]) * (size + number % 2)
+            members.append(entry(f"{stem}{number}.{field}", data, mtime=mtime))
+        if number + 1 in odd:
+            members.append(entry(f"folder{number}", type=tarfile.DIRTYPE))
+    return pack(members, fmt, encoding="utf-8"), decoy is not None
+
+
+@given(shards(), st.sampled_from([1, 1 << 14, 1 << 20]), st.data())
+def test_records_equal_tarfiles_in_any_span(shard, chunk, data):
+    blob, _ = shard
+    records = parse(blob, chunk=chunk)
+    assert contents(records) == oracle(blob)
+    assert contents(parse(gzip.compress(blob, 1), chunk=chunk)) == oracle(blob)
+    assert [record[3] for record in parse(blob, chunk=1, wanted=no_field)] == [record[3] for record in records]
+    if records:
+        first, last = sorted(data.draw(st.integers(0, len(records) - 1)) for _ in range(2))
+        assert contents(parse(blob, records[first][3], records[last][3], chunk)) == contents(records[first:last])
+
+
+@given(shards(), st.data())
+def test_byte_cuts_find_true_boundaries(shard, data):
+    blob, has_decoy = shard
+    starts = {record[3] for record in parse(blob)}
+    cut = TAR.boundary(Memory(blob), data.draw(st.integers(1, len(blob))), Parsing())
+    if cut is None or cut in starts:
+        assert contents(parse(blob, 0, cut) + (parse(blob, cut) if cut else [])) == oracle(blob)
+    else:
+        assert has_decoy
+        with pytest.raises(ShardError, match="nested"):
+            parse(blob, 0, cut)
+
+
+@pytest.mark.parametrize("fmt", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("wanted", [None, no_field])
+def test_a_cut_at_any_byte_is_an_error_unless_only_padding_is_lost(fmt, wanted):
+    key = "{:04d}" if fmt == tarfile.USTAR_FORMAT else "k" * 120 + "{:04d}"
+    blob = pack(basic(3, key=key)[0], fmt)
+    whole, end = contents(parse(blob, wanted=wanted)), -(-len(blob.rstrip(b"\0")) // 512) * 512
+    for length in range(end + 1024):
+        if length < end + 512:
+            with pytest.raises(ShardError, match=r"memory\.tar"):
+                parse(blob[:length], wanted=wanted)
+        else:
+            assert contents(parse(blob[:length], wanted=wanted)) == whole
+
+
+def test_a_cut_at_any_byte_of_a_gzip_shard_is_an_error():
+    blob = gzip.compress(pack(basic(20)[0]))
+    for length in range(len(blob)):
+        with pytest.raises(ShardError, match=r"memory\.tar"):
+            parse(blob[:length])
+
+
+@pytest.mark.parametrize("record", [0, 37, 99])
+def test_any_flipped_header_byte_is_caught_by_both_readers(record):
+    blob = pack(basic(100)[0])
+    for at in range(record * 2048, record * 2048 + 512):
+        if not 154 <= at % 512 <= 155:  # the two bytes after the checksum's digits are outside it
+            with pytest.raises(ShardError):
+                parse(blob[:at] + bytes([blob[at] ^ 1]) + blob[at + 1 :])
+
+
+@given(st.integers(0, 120), st.integers(1, 9), st.sampled_from([0, 0x55]))
+def test_skipping_gives_only_whole_records_and_spans_agree(block, blocks, filler):
+    blob = bytearray(pack(basic(30)[0]))
+    blob[block * 512 : (block + blocks) * 512] = bytes([filler]) * 512 * blocks
+    options = {"skip": True, "usual": frozenset({"cls", "txt"})}
+    items = parse(bytes(blob), **options)
+    good = [item for item in items if not isinstance(item, Damage)]
+    assert {fields for _, fields, *_ in good} == {("cls", "txt")}
+    assert len(good) >= 30 - blocks // 4 - 2
+    edges = [0, *(item.offset if isinstance(item, Damage) else item[3] for item in items[1:]), None]
+    for number, item in enumerate(items):
+        (again,) = parse(bytes(blob), edges[number], edges[number + 1], **options)
+        assert isinstance(again, Damage) if isinstance(item, Damage) else contents([again]) == contents([item])
+
+
+def test_runs_of_small_records_take_the_bulk_path(monkeypatch):
+    runs = []
+    monkeypatch.setattr(tar, "parse_run", lambda *args, real=tar.parse_run: runs.append(real(*args)) or runs[-1])
+    for fmt, mtime in ((tarfile.USTAR_FORMAT, 1), (tarfile.PAX_FORMAT, 1.5)):
+        runs.clear()
+        parse(pack([entry(name, data, mtime=mtime) for name, data in basic(1000)[0]], fmt))
+        assert sum(len(run.keys) for run in runs if run) > 950
+
+
+@pytest.mark.parametrize("fmt", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_member_over_8_gib(fmt, tmp_path):
+    from support.shards import load
+
+    big = tarfile.TarInfo("0000.bin")
+    big.size = (9 << 30) + 1
+    with (tmp_path / "big.tar").open("wb") as file:
+        file.write(big.tobuf(fmt))
+        file.seek((9 << 30) + 512, 1)
+        file.write(pack(basic(2)[0]))
+    dataset = load(tmp_path / "big.tar", columns=["cls"])
+    assert [row["cls"] for row in dataset] == [0, 1]
+    assert len(dataset) == 2
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(2**63 - 2, 2**65) | st.floats() | st.text(st.characters()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(json_values.map(json.dumps).map(str.encode) | st.text('[]{}",:.0123456789eE+-\\u tfn').map(str.encode))
+@example(b"1e999")
+@example(b"-0")
+@example(b"-9223372036854775809")
+@example(b'"\\ud800"')
+@example(b'{"a": 1, "a": 2}')
+@example('{"é": 1}'.encode("utf-16"))
+@example(b"0.1000000000000000055511151231257827")
+def test_json_is_parsed_exactly_as_the_standard_library_does(text):
+    try:
+        expected = json.loads(text)
+    except ValueError:
+        with pytest.raises(ValueError):
+            load_json(text)
+    else:
+        assert repr(load_json(text)) == repr(expected)
