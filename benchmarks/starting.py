@@ -7,17 +7,19 @@ import data
 import peers
 from measure import race, report, require_same
 
-from hf_shardsafe.formats.base import Parsing
+from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index.scan import scan
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access
+from hf_shardsafe.storage.shard import StorageConfig
 
 
 def our_count(files):
     with Session() as session:
-        return sum(scan(session, Access(), describe_local(file), Tar(), Parsing()).records for file in files)
+        return sum(
+            scan(session, StorageConfig(), describe_local(file), Tar(), ParseOptions()).records for file in files
+        )
 
 
 def tarfile_count(files):

@@ -127,9 +127,11 @@ class ExamplesIterable(_ExamplesIterable):  # type: ignore[misc,valid-type]
 class IterableDataset(datasets.IterableDataset):  # type: ignore[misc]
     """A stock dataset to the outside, whose iteration is left to the subclass."""
 
-    def __init__(self, source: ExamplesIterable, info: Any, split: Any, format_type: str | None, tokens: Any) -> None:
+    def __init__(
+        self, source: ExamplesIterable, info: Any, split: Any, format_type: str | None, token_per_repo_id: Any
+    ) -> None:
         formatting = _FormattingConfig(format_type) if format_type else None
-        super().__init__(source, info=info, split=split, formatting=formatting, token_per_repo_id=tokens)
+        super().__init__(source, info=info, split=split, formatting=formatting, token_per_repo_id=token_per_repo_id)
 
     def _prepare_ex_iterable_for_iteration(self, *_: Any, **__: Any) -> Any:
         return self._ex_iterable

@@ -12,7 +12,7 @@ from huggingface_hub import DatasetCardData
 
 from hf_shardsafe.cli.source import open_builder
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.index.entry import Entry
+from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.storage.hub import parse_hub
 
 _HEADER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -24,7 +24,7 @@ def file_key(url: str) -> str:
     return hub.path if (hub := parse_hub(url)) else url
 
 
-def updated_card(text: str, arguments: Namespace, entries: Mapping[str, Entry]) -> str:
+def updated_card(text: str, arguments: Namespace, entries: Mapping[str, ShardIndex]) -> str:
     """The card with a new `dataset_info`. Every other line stays as it is."""
     header = _HEADER.match(text)
     before = (yaml.safe_load(header[1]) if header else None) or {}

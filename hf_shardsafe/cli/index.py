@@ -14,18 +14,18 @@ from itertools import takewhile
 from hf_shardsafe.cli import Report, publishing
 from hf_shardsafe.cli.card import file_key, updated_card
 from hf_shardsafe.cli.scanning import launched_ranks, scan_all
-from hf_shardsafe.cli.source import access_for, all_shards, hub_repo, root_of
+from hf_shardsafe.cli.source import all_shards, hub_repo, root_of, storage_for
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact
-from hf_shardsafe.formats.base import Format, Parsing
+from hf_shardsafe.formats.base import Format, ParseOptions
 from hf_shardsafe.hf.registration import BUILDERS
-from hf_shardsafe.index.catalog import Catalog, Exchange
-from hf_shardsafe.index.discovery import Discovery, Knowledge
-from hf_shardsafe.index.entry import Entry
+from hf_shardsafe.index.catalog import Catalog, SharedScan
+from hf_shardsafe.index.discovery import Discovery, IndexInfo
+from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.manifest import FOLDER, PACK_NAME, encode_index
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access, Shard, is_http, split_folder
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
 
 
 @dataclass
@@ -33,22 +33,22 @@ class Indexer:
     """Builds the index files of some shards: for `output`, or else for each of their folders."""
 
     session: Session
-    access: Access
+    storage: StorageConfig
     lister: Lister
     shards: Sequence[Shard]
-    form: Format
-    parsing: Parsing
+    shard_format: Format
+    parsing: ParseOptions
     output: str | None = None
 
     def __post_init__(self) -> None:
         remote = not all(shard.is_local for shard in self.shards)
         self.shards = list(
-            self.session.each(lambda s: self.session.probe(s, self.access), self.shards, parallel=remote)
+            self.session.each(lambda s: self.session.probe(s, self.storage), self.shards, parallel=remote)
         )
-        self._discovery = Discovery(self.session, self.access, self.lister, self.shards, self.form)
-        self.catalog = Catalog(self.shards, self.form, self.access, self.parsing, Knowledge("offsets"))
+        self._discovery = Discovery(self.session, self.storage, self.lister, self.shards, self.shard_format)
+        self.catalog = Catalog(self.shards, self.shard_format, self.storage, self.parsing, IndexInfo("offsets"))
 
-    def scan(self, jobs: int, force: bool = False, exchange: Exchange | None = None) -> int:
+    def scan(self, jobs: int, force: bool = False, exchange: SharedScan | None = None) -> int:
         """Returns how many shards had no current entry."""
         catalog, listed = self.catalog, {}
         with suppress(MissingFileError):
@@ -79,7 +79,7 @@ class Indexer:
                 )
         return places
 
-    def _entries(self, place: str, named: dict[str, int]) -> Iterator[tuple[str, Entry, bytes]]:
+    def _entries(self, place: str, named: dict[str, int]) -> Iterator[tuple[str, ShardIndex, bytes]]:
         for name, number in named.items():
             pages = self.catalog.all_pages(self.session, number)
             yield name, self.catalog.entry(self.session, number), pages
@@ -93,7 +93,7 @@ class Indexer:
         files, outdated = {}, []
         for place, named in self._named().items():
             entries = sorted(self._entries(place, named), key=lambda found: found[0])
-            made = encode_index(entries, self.form.name)
+            made = encode_index(entries, self.shard_format.name)
             files.update({f"{place}/{name}": content for name, content in made.items()})
             current = {
                 e.pages.name for e in (self._discovery.manifest(place, "") or {}).values() if isinstance(e.pages, Shard)
@@ -128,15 +128,15 @@ def _destination(arguments: Namespace, shards: Sequence[Shard]) -> str | None:
 
 
 def run(arguments: Namespace) -> Report:
-    access = access_for(arguments)
-    lister = Lister(access)
+    storage = storage_for(arguments)
+    lister = Lister(storage)
     kind, shards = all_shards(arguments, lister)
     repo, root, output = _destination(arguments, shards), root_of(arguments), arguments.output
     output = output and (output.rstrip("/") if "://" in output else os.path.abspath(output))
-    parsing = Parsing(access.limits, ignore_zeros=arguments.ignore_zeros)
+    parsing = ParseOptions(storage.limits, ignore_zeros=arguments.ignore_zeros)
     with Session() as session:
-        indexer = Indexer(session, access, lister, shards, BUILDERS[kind].FORMAT, parsing, output)
-        with launched_ranks(access.limits.wait_seconds) as (rank, exchange):
+        indexer = Indexer(session, storage, lister, shards, BUILDERS[kind].FORMAT, parsing, output)
+        with launched_ranks(storage.limits.wait_seconds) as (rank, exchange):
             scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
         if rank:
             return Report({}, [])
@@ -144,21 +144,21 @@ def run(arguments: Namespace) -> Report:
         entries = {file_key(shard.url): indexer.catalog.entry(session, n) for n, shard in enumerate(shards)}
         on_hub = parse_hub(shards[0].url)
         for url, content in files.items() if output or not on_hub else ():
-            publishing.write_file(url, content, access)
+            publishing.write_file(url, content, storage)
         for url in outdated if output or not on_hub else ():
-            publishing.remove_file(url, access)
+            publishing.remove_file(url, storage)
         if arguments.card and root:
             card = lister.find(root, "README.md")
-            text = (card and session.read_if_present(card, access)) or b""
+            text = (card and session.read_if_present(card, storage)) or b""
             entries |= {file_key(os.path.realpath(url)): entry for url, entry in entries.items() if not on_hub}
             files[f"{root}/README.md"] = content = updated_card(text.decode(), arguments, entries).encode()
             if not on_hub:
-                publishing.write_file(f"{root}/README.md", content, access)
+                publishing.write_file(f"{root}/README.md", content, storage)
     if repo:
         in_repo = {url: file_key(url) if on_hub else os.path.relpath(url, root) for url in [*files, *outdated]}
         removed = [in_repo[url] for url in outdated if on_hub and on_hub.repo == repo]
         revision = on_hub.revision if on_hub else arguments.revision
-        publishing.push(repo, revision, {in_repo[url]: content for url, content in files.items()}, removed, access)
+        publishing.push(repo, revision, {in_repo[url]: content for url, content in files.items()}, removed, storage)
     records = sum(indexer.catalog.entry(session, number).records for number in range(len(shards)))
     written = list(map(redact, files))
     data = {"shards": len(shards), "scanned": scanned, "records": records, "files": written, "pushed_to": repo}

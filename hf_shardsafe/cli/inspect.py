@@ -33,7 +33,7 @@ def _index_state(catalog: Catalog) -> str:
 
 def _describe(catalog: Catalog, sample: Sample) -> dict[str, Any]:
     level = catalog.known.level
-    coverage = Counter(name for record in sample.records for name in record[1])
+    coverage = Counter(name for record in sample.records for name in record.fields)
     counts, basis = None, len(sample.records)
     with Session() as session:
         if level != "bytes":
@@ -74,7 +74,7 @@ def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments)
     features = builder.settled(builder.splits()).features
     splits = {
-        name: _describe(*builder.opener.open(shards)) for name, shards in chosen_splits(builder, arguments).items()
+        name: _describe(*builder.resolver.open(shards)) for name, shards in chosen_splits(builder, arguments).items()
     }
     lines = [line for name, split in splits.items() for line in _lines(name, split)]
     lines += ["features", *(f"  {name}: {feature}" for name, feature in features.items())]

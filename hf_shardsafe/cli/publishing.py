@@ -11,15 +11,15 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from hf_shardsafe.errors import StorageError, redact
 from hf_shardsafe.storage.atomic import write_atomically
 from hf_shardsafe.storage.filesystem import open_filesystem
-from hf_shardsafe.storage.retry import Attempts
-from hf_shardsafe.storage.shard import Access
+from hf_shardsafe.storage.retry import RetryPolicy
+from hf_shardsafe.storage.shard import StorageConfig
 
 
-def write_file(url: str, content: bytes, access: Access) -> None:
+def write_file(url: str, content: bytes, storage: StorageConfig) -> None:
     try:
         if "://" in url:
-            filesystem, path = open_filesystem(url, access)
-            Attempts(url, access.limits).run(lambda: filesystem.pipe_file(path, content))
+            filesystem, path = open_filesystem(url, storage)
+            RetryPolicy(url, storage.limits).run(lambda: filesystem.pipe_file(path, content))
         else:
             write_atomically(Path(url), [content])
     except OSError as error:
@@ -28,16 +28,18 @@ def write_file(url: str, content: bytes, access: Access) -> None:
         ) from None
 
 
-def remove_file(url: str, access: Access) -> None:
+def remove_file(url: str, storage: StorageConfig) -> None:
     if "://" in url:
-        filesystem, path = open_filesystem(url, access)
+        filesystem, path = open_filesystem(url, storage)
         filesystem.rm_file(path)
     else:
         os.unlink(url)
 
 
-def push(repo: str, revision: str | None, files: Mapping[str, bytes], outdated: Sequence[str], access: Access) -> None:
-    options = access.options_for("hf")
+def push(
+    repo: str, revision: str | None, files: Mapping[str, bytes], outdated: Sequence[str], storage: StorageConfig
+) -> None:
+    options = storage.options_for("hf")
     operations = [
         *(CommitOperationAdd(path, content) for path, content in files.items()),
         *(CommitOperationDelete(path) for path in outdated),

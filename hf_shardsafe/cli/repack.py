@@ -18,9 +18,9 @@ from hf_shardsafe.cli import Report, publishing
 from hf_shardsafe.cli.index import Indexer
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.errors import ShardError, ShardSafeError
-from hf_shardsafe.formats.base import Damage, MisalignedError, Parsing, Record
+from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, ParseOptions, Record
 from hf_shardsafe.index.catalog import Catalog, progress
-from hf_shardsafe.index.discovery import Knowledge
+from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
@@ -38,8 +38,8 @@ class _Input:
     def _stored(self, number: int, report: bool) -> Iterator[Record]:
         with reading() as context:
             for batch in read_shard(context, self.catalog, number, replace(self.catalog.parsing, unsorted=True)):
-                self.skipped += [str(item.error) for item in batch if report and isinstance(item, Damage)]
-                yield from (item for item in batch if not isinstance(item, Damage))
+                self.skipped += [str(item.error) for item in batch if report and isinstance(item, CorruptRecord)]
+                yield from (item for item in batch if not isinstance(item, CorruptRecord))
 
     def _gathered(self, number: int, report: bool) -> Iterator[Record]:
         """An unsorted shard's records, each where its first member was. Members wait on disk, not in memory."""
@@ -76,7 +76,7 @@ class _Input:
                     spool.seek(start)
                     names.append(os.fsdecode(stored_name))
                     contents.append(spool.read(size))
-                yield os.fsdecode(stored_key), tuple(names), contents, 0, shard
+                yield Record(os.fsdecode(stored_key), tuple(names), contents, 0, shard)
 
     def records(self, number: int, report: bool = False) -> Iterator[Record]:
         return (self._gathered if number in self.unsorted else self._stored)(number, report)
@@ -93,28 +93,28 @@ class _Input:
             self.unsorted.add(number)
         count = size = 0
         for record in self.records(number):
-            count, size = count + 1, size + sum(map(len, catalog.form.encode(record)))
+            count, size = count + 1, size + sum(map(len, catalog.shard_format.encode(record)))
         return count, size
 
 
 def _write_split(source: _Input, split: str, arguments: Namespace) -> tuple[list[Path], int]:
-    form, numbers = source.catalog.form, range(len(source.catalog.shards))
+    shard_format, numbers = source.catalog.shard_format, range(len(source.catalog.shards))
     with Session() as session:
         measures = [source.measure(session, number) for number in progress(numbers, len(numbers), f"Counting {split}")]
     total, size = sum(count for count, _ in measures), sum(size for _, size in measures)
     parts = min(total, arguments.shards or max(1, round(size / arguments.shard_size)))
     records = (
-        (f"{number:06d}/{record[0]}", *record[1:]) if arguments.prefix_keys else record
+        record._replace(key=f"{number:06d}/{record.key}") if arguments.prefix_keys else record
         for number in numbers
         for record in source.records(number, report=True)
     )
-    paths = [source.scratch / f"{split}-{part:06d}{form.suffix}" for part in range(parts)]
+    paths = [source.scratch / f"{split}-{part:06d}{shard_format.suffix}" for part in range(parts)]
     for part, path in enumerate(progress(paths, parts, f"Writing {split}")):
         start, stop = even_part(total, parts, part)
         with path.open("xb") as file:
             for record in islice(records, stop - start):
-                file.writelines(form.encode(record))
-            file.write(form.trailer)
+                file.writelines(shard_format.encode(record))
+            file.write(shard_format.trailer)
     if next(records, None):
         raise ShardSafeError("The input changed while it was being read. Run repack again.")
     return paths, total
@@ -135,7 +135,7 @@ def run(arguments: Namespace) -> Report:
             "OUTPUT lies inside SOURCE, which would then hold every record twice. Choose another place."
         )
     builder = open_builder(arguments, on_error=arguments.on_error)
-    opener = builder.opener
+    resolver = builder.resolver
     written: list[Path] = []
     skipped: list[str] = []
     counts = {}
@@ -143,13 +143,20 @@ def run(arguments: Namespace) -> Report:
     # Nothing appears under its final name until all of it has been written and read back.
     with tempfile.TemporaryDirectory(prefix=".repack-", dir=output) as scratch, Session() as session:
         for split, shards in chosen_splits(builder, arguments).items():
-            source = _Input(replace(opener.open(shards)[0], known=Knowledge("offsets")), Path(scratch))
+            source = _Input(replace(resolver.open(shards)[0], known=IndexInfo("offsets")), Path(scratch))
             paths, counts[split] = _write_split(source, split, arguments)
             written, skipped = written + paths, skipped + source.skipped
         if not written:
             raise ShardSafeError("The input holds no readable record.")
         made = [describe_local(str(path)) for path in written]
-        indexer = Indexer(session, opener.access, opener.lister, made, opener.form, Parsing(opener.access.limits))
+        indexer = Indexer(
+            session,
+            resolver.storage,
+            resolver.lister,
+            made,
+            resolver.shard_format,
+            ParseOptions(resolver.storage.limits),
+        )
         try:
             indexer.scan(arguments.jobs)
         except ShardError as error:
@@ -157,8 +164,8 @@ def run(arguments: Namespace) -> Report:
         if indexer.catalog.counts(session).sum() != sum(counts.values()):
             raise ShardSafeError("Records of different input shards have the same key. Pass --prefix-keys.")
         for url, content in indexer.files()[0].items():
-            publishing.write_file(url, content, opener.access)
-        Path(scratch, "README.md").write_text(_card(counts, opener.form.suffix))
+            publishing.write_file(url, content, resolver.storage)
+        Path(scratch, "README.md").write_text(_card(counts, resolver.shard_format.suffix))
         for path in Path(scratch).iterdir():
             path.rename(output / path.name)
     lines = [f"skipped {problem}" for problem in skipped]

@@ -9,15 +9,15 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-from hf_shardsafe.index.catalog import Catalog, Exchange, progress
-from hf_shardsafe.index.entry import Entry
+from hf_shardsafe.index.catalog import Catalog, SharedScan, progress
+from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.storage.session import Session
 
 _WORTH_PROCESSES = 256 << 20
 _in_this_process: list[Catalog] = []
 
 
-def _scan(number: int, catalog: Catalog | None = None) -> Entry:
+def _scan(number: int, catalog: Catalog | None = None) -> ShardIndex:
     with Session() as session:
         return (catalog or _in_this_process[0]).entry(session, number)
 
@@ -44,7 +44,7 @@ def scan_all(catalog: Catalog, numbers: Sequence[int], jobs: int) -> None:
 
 
 @contextmanager
-def launched_ranks(seconds: float) -> Iterator[tuple[int, Exchange | None]]:
+def launched_ranks(seconds: float) -> Iterator[tuple[int, SharedScan | None]]:
     """This process's rank, and the way to share the scan if a launcher started several."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "MASTER_ADDR" not in os.environ:
         yield 0, None

@@ -16,7 +16,7 @@ from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
 from hf_shardsafe.index.sidecars import is_sidecar
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
-from hf_shardsafe.storage.shard import Access, Shard, is_http, split_folder
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
 
 
 def hub_repo(source: str) -> str | None:
@@ -27,9 +27,9 @@ def hub_repo(source: str) -> str | None:
     return name if name != source or not os.path.exists(name) else None
 
 
-def access_for(arguments: Namespace) -> Access:
+def storage_for(arguments: Namespace) -> StorageConfig:
     limits = Limits.from_option(arguments.limits)
-    return Access(None, arguments.storage_options, datasets.config.HF_ENDPOINT, limits, cache_folder(None))
+    return StorageConfig(None, arguments.storage_options, datasets.config.HF_ENDPOINT, limits, cache_folder(None))
 
 
 def root_of(arguments: Namespace) -> str | None:
@@ -66,14 +66,14 @@ def open_builder(arguments: Namespace, config: str | None = None, **options: Any
     if (repo := hub_repo(source)) or os.path.isdir(source):
         path, name = repo or os.path.abspath(source), config or getattr(arguments, "config", None)
         builder = datasets.load_dataset_builder(path, name, revision=arguments.revision, **options)
-        if not hasattr(builder, "opener"):
+        if not hasattr(builder, "resolver"):
             raise ShardSafeError(f"'{source}' holds {builder.name} data, not tar or TFRecord shards.")
         if builder.config.data_files is None:
             raise ShardSafeError(
                 f"'{source}' has several configs. Pass --config with one of {list(builder.builder_configs)}."
             )
         return builder
-    kind, shards = all_shards(arguments, Lister(access_for(arguments)))
+    kind, shards = all_shards(arguments, Lister(storage_for(arguments)))
     return BUILDERS[kind](data_files=[shard.url for shard in shards], **options)
 
 

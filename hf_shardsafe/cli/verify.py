@@ -11,11 +11,11 @@ from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
-from hf_shardsafe.formats.base import Damage
+from hf_shardsafe.formats.base import CorruptRecord
 from hf_shardsafe.formats.tar.names import scattered
 from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.discovery import Discovery
-from hf_shardsafe.index.entry import Entry, key_mark
+from hf_shardsafe.index.entry import ShardIndex, checksum_key
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
@@ -24,7 +24,9 @@ from hf_shardsafe.views.markup import count_text
 _REINDEX = "Run `hf-shardsafe index --force`."
 
 
-def _check(catalog: Catalog, decode: Decode, listed: dict[int, Entry], number: int) -> tuple[int, list[ShardError]]:
+def _check(
+    catalog: Catalog, decode: Decode, listed: dict[int, ShardIndex], number: int
+) -> tuple[int, list[ShardError]]:
     shard, make = catalog.shards[number], decode.row_maker()
     problems: list[ShardError] = []
     layouts: dict[str, frozenset[str]] = {}
@@ -34,12 +36,12 @@ def _check(catalog: Catalog, decode: Decode, listed: dict[int, Entry], number: i
         with reading() as context:
             for batch in read_shard(context, catalog, number, replace(catalog.parsing, unsorted=True)):
                 for record in batch:
-                    if isinstance(record, Damage):
+                    if isinstance(record, CorruptRecord):
                         problems.append(record.error)
                         sound = False
                         continue
                     key, fields, _, offset, _ = record
-                    places.append((offset, key_mark(key)))
+                    places.append((offset, checksum_key(key)))
                     if layouts.setdefault(key, frozenset(fields)) != set(fields):
                         problems.append(scattered(shard, key, offset))
                     try:
@@ -57,7 +59,7 @@ def _check(catalog: Catalog, decode: Decode, listed: dict[int, Entry], number: i
 
 
 def _disagreement(
-    session: Session, catalog: Catalog, entry: Entry | None, number: int, places: list[tuple[int, int]]
+    session: Session, catalog: Catalog, entry: ShardIndex | None, number: int, places: list[tuple[int, int]]
 ) -> str | None:
     if (stated := catalog.stated(session, number)) not in (None, len(places)):
         return f"it has {len(places)} records, but {catalog.known.counts[number][1]} says {stated}. Correct that file."
@@ -67,7 +69,9 @@ def _disagreement(
         pages = [catalog.read_page(session, entry, page) for page in range(len(entry.page_ends))]
     except ValueError:
         return f"its offsets in the index are corrupt. {_REINDEX}"
-    indexed = [place for page in pages for place in zip(page.offsets.tolist(), page.marks.tolist(), strict=True)]
+    indexed = [
+        place for page in pages for place in zip(page.offsets.tolist(), page.key_checksums.tolist(), strict=True)
+    ]
     return (
         None
         if indexed == places and catalog.shards[number].size in (None, entry.size)
@@ -77,17 +81,17 @@ def _disagreement(
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error="skip")
-    opener = builder.opener
+    resolver = builder.resolver
     decode = replace(builder.settled(builder.splits()), target="tensors")
     shards, records = 0, 0
     problems: list[ShardError] = []
     with ThreadPoolExecutor(arguments.jobs) as pool, Session() as session:
         for split, listed in chosen_splits(builder, arguments).items():
-            catalog = opener.open(listed)[0]
-            place = None if opener.index in ("auto", "build", "off") else opener.index
-            discovery = Discovery(session, opener.access, opener.lister, listed, opener.form)
+            catalog = resolver.open(listed)[0]
+            place = None if resolver.index in ("auto", "build", "off") else resolver.index
+            discovery = Discovery(session, resolver.storage, resolver.lister, listed, resolver.shard_format)
             entries = discovery.listed(place)
-            counted = discovery.choose(opener.index, catalog.typical_size, catalog.compressed, skipping=False)
+            counted = discovery.choose(resolver.index, catalog.typical_size, catalog.compressed, skipping=False)
             catalog = replace(catalog, known=counted)
             checks = pool.map(partial(_check, catalog, decode, entries), range(len(listed)))
             for count, found in progress(checks, len(listed), f"Verifying {split}"):

@@ -18,7 +18,7 @@ from hf_shardsafe.decode.conform import fitter
 from hf_shardsafe.decode.inference import Shape, merge, to_feature
 from hf_shardsafe.decode.tables import Row
 from hf_shardsafe.errors import Once, ShardError
-from hf_shardsafe.formats.base import Damage, Record
+from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.node import RowOp
 from hf_shardsafe.reader.context import Context
@@ -33,7 +33,7 @@ def as_lists(value: Any) -> Any:
     return [as_lists(item) for item in value] if isinstance(value, list) else value
 
 
-def converter(feature: Any, tokens: Any, *, decode: bool) -> Callable[[Any], Any]:
+def converter(feature: Any, token_per_repo_id: Any, *, decode: bool) -> Callable[[Any], Any]:
     """Gives a value the feature that the user chose for it."""
     fit, holder = fitter(feature, declared=True), datasets.Features({"value": feature})
     if getattr(feature, "shape", None):
@@ -42,7 +42,7 @@ def converter(feature: Any, tokens: Any, *, decode: bool) -> Callable[[Any], Any
         return fit
     if not decode:
         return (lambda value: value) if compat.Json and isinstance(feature, compat.Json) else fit
-    return lambda value: holder.decode_example({"value": fit(value)}, token_per_repo_id=tokens)["value"]
+    return lambda value: holder.decode_example({"value": fit(value)}, token_per_repo_id=token_per_repo_id)["value"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Decode(RowOp):
     limits: Limits = field(default_factory=Limits)
     skips: bool = False
     max_error_rate: float | None = None
-    tokens: Any = field(default=None, repr=False)
+    token_per_repo_id: Any = field(default=None, repr=False)
     once: Once = field(default_factory=Once)
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Decode(RowOp):
         return datasets.Features({name: to_feature(shapes[name]) for name in sorted(shapes, key=_ORIGIN.__contains__)})
 
     def mention_late(self, column: str, record: Record) -> None:
-        place = f"The field '{column}' (first seen in {record[4].url})"
+        place = f"The field '{column}' (first seen in {record.shard.url})"
         if self.selection == "card":
             self.once.warn("late", f"{place} is not in the dataset card's features, so it is left out. See features=.")
         elif not self.selection:
@@ -95,11 +95,11 @@ class Decode(RowOp):
             make, rows = Future.result, self._begun(context, rows)
         return self._skipping(context, make, rows) if self.skips else map(make, rows)
 
-    def _begun(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | Damage]:
+    def _begun(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | CorruptRecord]:
         """A row maker has state, so each record in flight has its own."""
         pool, makers = context.session.pool("decode"), cycle([self.row_maker() for _ in range(self.threads)])
-        begun = (item if isinstance(item, Damage) else pool.submit(next(makers), item) for item in records)
-        waiting: deque[Future[Row] | Damage] = deque()
+        begun = (item if isinstance(item, CorruptRecord) else pool.submit(next(makers), item) for item in records)
+        waiting: deque[Future[Row] | CorruptRecord] = deque()
         try:
             for item in begun:
                 waiting.append(item)
@@ -115,14 +115,14 @@ class Decode(RowOp):
     ) -> Iterator[Row | None]:
         for record in records:
             try:
-                if isinstance(record, Damage):
+                if isinstance(record, CorruptRecord):
                     raise record.error
                 row = make(record)
             except ShardError as error:
-                context.tally.skip(error, self.max_error_rate)
+                context.error_budget.skip(error, self.max_error_rate)
                 yield None
             else:
-                context.tally.read += 1
+                context.error_budget.read += 1
                 yield row
 
 

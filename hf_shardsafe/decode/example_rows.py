@@ -44,13 +44,13 @@ def _shaped(value: Any, feature: Any) -> Any:
 class DecodeExample(Decode):
     def shapes(self, record: Record) -> dict[str, Shape]:
         try:
-            return {name: shape_of(value) for name, value in sorted(parse_example(record[2][0]).items())}
+            return {name: shape_of(value) for name, value in sorted(parse_example(record.payloads[0]).items())}
         except ShardError:  # whoever reads this record reports it
             return {}
 
     def _finisher(self, column: str) -> Callable[[Any], Any]:
         feature = self.features[column]
-        convert = converter(feature, self.tokens, decode=self.target != "arrow")
+        convert = converter(feature, self.token_per_repo_id, decode=self.target != "arrow")
         return lambda value: convert(_shaped(value, feature))
 
     def row_maker(self) -> Callable[[Record], Row]:
@@ -61,7 +61,7 @@ class DecodeExample(Decode):
         def make(record: Record) -> Row:
             column = ""
             try:
-                data, parsed = record[2]
+                data, parsed = record.payloads
                 row = {**blank, **(parsed or parse_example(data))}
                 if len(row) > len(blank):
                     for column in row.keys() - known:
@@ -73,13 +73,13 @@ class DecodeExample(Decode):
             except (ImportError, MemoryError):
                 raise
             except MisfitError as error:
-                raise misfit({}, column, error, f"{record[4].url}, offset {record[3]}") from None
+                raise misfit({}, column, error, f"{record.shard.url}, offset {record.offset}") from None
             except Exception as error:
                 cause = (
                     error.cause if isinstance(error, ShardError) else f"cannot decode '{column}': {str(error)[:200]}."
                 )
                 fix = 'Check the file and features=, or pass on_error="skip".'
-                raise ShardError(f"{cause} {fix}", shard=record[4].url, offset=record[3]) from error
+                raise ShardError(f"{cause} {fix}", shard=record.shard.url, offset=record.offset) from error
             return {name: _to_lists(value) for name, value in row.items()} if listed else row
 
         return make

@@ -47,7 +47,7 @@ def row_converter(name: str) -> Callable[[Any], Any] | None:
 
 
 @dataclass(frozen=True)
-class Presentation:
+class OutputFormat:
     """A format, and the features of the rows that it is given."""
 
     name: str | None = None

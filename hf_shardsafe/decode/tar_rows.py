@@ -65,8 +65,8 @@ class DecodeTar(Decode):
 
     def shapes(self, record: Record) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
-        for name, data in zip(record[1], record[2], strict=True):
-            column = column_of(name, record[1])
+        for name, data in zip(record.fields, record.payloads, strict=True):
+            column = column_of(name, record.fields)
             shapes[column] = None
             if media := self._media_type(name):
                 shapes[column] = media()
@@ -96,7 +96,7 @@ class DecodeTar(Decode):
             check = _checked_image if isinstance(feature, datasets.Image) else None
             finish = self._media_decoder(feature) if decoding else check
             return _Step(index, column, load, True, finish if feature.decode else None)
-        finishes = [converter(feature, self.tokens, decode=decoding)] if column in self.declared else []
+        finishes = [converter(feature, self.token_per_repo_id, decode=decoding)] if column in self.declared else []
         if self.selection == "card" and not isinstance(feature, datasets.Value):
             finishes.insert(0, partial(self._mention_unknown_keys, column, feature))
         if self.target == "python" and decoder and decoder not in PLAIN_DECODERS and not hasattr(feature, "shape"):
@@ -110,12 +110,12 @@ class DecodeTar(Decode):
         return value
 
     def _media_decoder(self, feature: Any) -> Callable[[Any], Any]:
-        return lambda value: feature.decode_example(value, token_per_repo_id=self.tokens)
+        return lambda value: feature.decode_example(value, token_per_repo_id=self.token_per_repo_id)
 
     def _steps(self, record: Record, by_content: bool = False) -> list[_Step]:
         steps = []
-        for index, name in enumerate(record[1]):
-            column = name if name in self.features else column_of(name, record[1])
+        for index, name in enumerate(record.fields):
+            column = name if name in self.features else column_of(name, record.fields)
             if column in ("__key__", "__url__"):
                 continue
             if column not in self.features:
@@ -149,7 +149,7 @@ class DecodeTar(Decode):
             if with_key:
                 row["__key__"] = key
             if with_url:
-                row["__url__"] = shard[0]
+                row["__url__"] = shard.url
             try:
                 for index, column, load in values:
                     row[column] = load(payloads[index])

@@ -67,12 +67,12 @@ def poll(look: Callable[[], T | None], seconds: float) -> T | None:
 
 
 @dataclass(frozen=True)
-class Board:
+class JobStore:
     store: Any
     prefix: str
 
-    def under(self, *names: object) -> Board:
-        return Board(self.store, "/".join([self.prefix, *map(str, names)]))
+    def under(self, *names: object) -> JobStore:
+        return JobStore(self.store, "/".join([self.prefix, *map(str, names)]))
 
     def _call(self, method: str, name: object, *values: object) -> Any:
         key = f"{self.prefix}/{name}"
@@ -114,20 +114,20 @@ class Board:
         self._call("delete_key", name)
 
 
-def board() -> Board | None:
+def board() -> JobStore | None:
     """None outside a job of several ranks, and in a forked process, which shares its parent's socket."""
     group = _distributed()
     if group is None or _inherited_group or group.get_world_size() == 1:
         return None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Board(group.distributed_c10d._get_default_store(), f"hf_shardsafe/{attempt}")
+    return JobStore(group.distributed_c10d._get_default_store(), f"hf_shardsafe/{attempt}")
 
 
 @dataclass(frozen=True)
 class SharedWork:
-    """An `index.catalog.Exchange`. A rank only waits for work that another has already begun."""
+    """An `index.catalog.SharedScan`. A rank only waits for work that another has already begun."""
 
-    board: Board
+    board: JobStore
     seconds: float
 
     @classmethod

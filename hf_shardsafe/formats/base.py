@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -16,16 +16,28 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import File, Shard
 
-#: Key, field names, their bytes (None where unwanted), offset, shard. Plain tuples are the cheapest to make.
-Record = tuple[str, tuple[str, ...], Sequence[Any], int, Shard]
-
 HEAD_BYTES = 512
 CHUNK_BYTES = 3 << 20
 BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
 
 
+class Record(NamedTuple):
+    """One stored record, not yet decoded. `payloads` has each field's bytes, or None where they were not wanted."""
+
+    key: str
+    fields: tuple[str, ...]
+    payloads: Sequence[Any]
+    offset: int
+    shard: Shard
+
+
+def as_records(values: Iterable[tuple[Any, ...]]) -> Iterator[Record]:
+    """Name the fields of many plain tuples. Calling `Record` for each would cost three times as much."""
+    return map(tuple.__new__, repeat(Record), values)  # type: ignore[arg-type,unused-ignore]
+
+
 @dataclass(frozen=True)
-class Damage:
+class CorruptRecord:
     """Stands in for what could not be read, and holds one position, so that counts stay well defined."""
 
     offset: int
@@ -40,7 +52,7 @@ def no_field(_: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Parsing:
+class ParseOptions:
     """`usual` holds the fields of a whole record: next to damage, only such records are trusted."""
 
     limits: Limits = field(default_factory=Limits)
@@ -51,7 +63,7 @@ class Parsing:
     wanted: Callable[[str], bool] | None = None
 
 
-class Run(NamedTuple):
+class RecordRun(NamedTuple):
     """Adjacent records with the same fields, found in a buffer but not yet copied out of it.
 
     `starts` and `stops` have a row for each record and a column for each field. `offsets` ends with the run's end.
@@ -63,7 +75,7 @@ class Run(NamedTuple):
     stops: Integers
     offsets: Integers
 
-    def payloads(self, data: Any, parsing: Parsing) -> Iterator[tuple[Any, ...]]:
+    def payloads(self, data: Any, parsing: ParseOptions) -> Iterator[tuple[Any, ...]]:
         columns = [
             (data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True))
             if parsing.wanted is None or parsing.wanted(name)
@@ -89,18 +101,18 @@ class Format(ABC):
         """Whether an uncompressed file of this format can begin so."""
 
     @abstractmethod
-    def read(self, file: File, start: int, stop: int | None, parsing: Parsing, chunk: int) -> Iterator[Batch]:
+    def read(self, file: File, start: int, stop: int | None, parsing: ParseOptions, chunk: int) -> Iterator[Batch]:
         """The records from offset `start` to exactly `stop`, or to a checked end of file, `chunk` bytes at a time."""
 
     @abstractmethod
-    def boundary(self, file: File, offset: int, parsing: Parsing) -> int | None:
+    def boundary(self, file: File, offset: int, parsing: ParseOptions) -> int | None:
         """The start of a record soon after `offset`, if any. It never decreases as `offset` grows."""
 
     @abstractmethod
     def encode(self, record: Record) -> Iterator[bytes]:
         """The record as it is stored."""
 
-    def parse_joined(self, data: memoryview, parsing: Parsing) -> Run | None:
+    def parse_joined(self, data: memoryview, parsing: ParseOptions) -> RecordRun | None:
         """Whole records from many places, laid end to end, if they can be parsed at once. Keys may repeat."""
         return None
 

@@ -12,8 +12,8 @@ import datasets
 from hf_shardsafe import compat
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.functions import Fill
-from hf_shardsafe.hf.dataset.spec import Recipe
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset, recipe_of, seeded
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, seeded, spec_of
 from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.node import Node
 
@@ -22,7 +22,7 @@ def split_by_node(dataset: Any, rank: int, world_size: int, **stock_options: Any
     """A split by record has the merits of both stock strategies, so it serves for either."""
     if not isinstance(dataset, StreamingDataset):
         return compat.STOCK["split"](dataset, rank=rank, world_size=world_size, **stock_options)
-    return dataset.derived(recipe_of(dataset, "split").split_again(rank, world_size))
+    return dataset.derived(spec_of(dataset, "split").split_again(rank, world_size))
 
 
 def _as_stock(parts: Sequence[Any]) -> list[Any]:
@@ -42,37 +42,37 @@ def _united(one: Any, other: Any, column: str) -> Any:
 
 
 def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], Node], info: Any, split: Any) -> Any:
-    recipes = [recipe_of(part, "combine") for part in parts]
-    if len({recipe.whole_split for recipe in recipes}) > 1:
-        found = [recipe.whole_split for recipe in recipes]
+    specs = [spec_of(part, "combine") for part in parts]
+    if len({spec.whole_split for spec in specs}) > 1:
+        found = [spec.whole_split for spec in specs]
         raise ShardSafeError(f"Datasets must be split by node alike before they are combined, but have {found}.")
-    if len({recipe.split for recipe in recipes}) > 1:
-        recipes = [recipe.bound() for recipe in recipes]
+    if len({spec.split for spec in specs}) > 1:
+        specs = [spec.bound() for spec in specs]
     features: dict[str, Any] = {}
-    for part, recipe in zip(parts, recipes, strict=True):
-        if not recipe.borrowed:
+    for part, spec in zip(parts, specs, strict=True):
+        if not spec.borrowed:
             features = _united(features, dict(part.with_known_features().features), "")
     united = datasets.Features(features)
 
-    def filled(recipe: Recipe) -> Node:
-        if recipe.features is not None and recipe.features.keys() == united.keys():
-            return recipe.node
-        if recipe.untouched and not recipe.selects:
-            return recipe.redecoded(lambda op: replace(op, features=united)).node
-        return compose.mapped(recipe.node, Fill(tuple(united)))
+    def filled(spec: DatasetSpec) -> Node:
+        if spec.features is not None and spec.features.keys() == united.keys():
+            return spec.node
+        if spec.untouched and not spec.selects:
+            return spec.redecoded(lambda op: replace(op, features=united)).node
+        return compose.mapped(spec.node, Fill(tuple(united)))
 
-    first = recipes[0]
-    recipe = replace(
-        first.untyped(united) if united else first,
-        node=join(list(map(filled, recipes))),
-        format=first.format if len({recipe.format for recipe in recipes}) == 1 else None,
-        asked_remainder=next((recipe.asked_remainder for recipe in recipes if recipe.asked_remainder), None),
-        batch_size=next((recipe.batch_size for recipe in recipes if recipe.batch_size), None),
-        packed=any(recipe.packed for recipe in recipes),
-        share_scan=any(recipe.share_scan for recipe in recipes),
-        tokens={repo: token for recipe in recipes for repo, token in (recipe.tokens or {}).items()},
+    first = specs[0]
+    spec = replace(
+        first.with_features(united) if united else first,
+        node=join(list(map(filled, specs))),
+        format=first.format if len({spec.format for spec in specs}) == 1 else None,
+        asked_remainder=next((spec.asked_remainder for spec in specs if spec.asked_remainder), None),
+        batch_size=next((spec.batch_size for spec in specs if spec.batch_size), None),
+        media_encoded=any(spec.media_encoded for spec in specs),
+        share_scan=any(spec.share_scan for spec in specs),
+        token_per_repo_id={repo: token for spec in specs for repo, token in (spec.token_per_repo_id or {}).items()},
     )
-    return StreamingDataset(recipe, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
+    return StreamingDataset(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
 
 
 def concatenate(dsets: Sequence[Any], info: Any = None, split: Any = None, axis: int = 0) -> Any:

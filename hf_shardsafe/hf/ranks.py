@@ -104,7 +104,7 @@ def deciding_seeds(node: Node) -> list[int]:
     return [shuffle.seed for step in steps for shuffle in step.inputs[0].shuffles()]
 
 
-def raise_conflict(board: job.Board) -> None:
+def raise_conflict(board: job.JobStore) -> None:
     if conflict := board.peek("conflict"):
         raise JobError(conflict.decode())
 

@@ -12,42 +12,42 @@ from pathlib import Path
 from typing import Any
 
 from hf_shardsafe.errors import Once
-from hf_shardsafe.index.entry import INDEX_VERSION, Entry
+from hf_shardsafe.index.entry import INDEX_VERSION, ShardIndex
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.atomic import locked, write_atomically
-from hf_shardsafe.storage.shard import Access, Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 _once = Once()
 
 
-def pack_entry(entry: Entry, pages: bytes) -> bytes:
+def pack_entry(entry: ShardIndex, pages: bytes) -> bytes:
     """A line of JSON with its checksum, then the pages, which carry their own."""
     line = json.dumps(entry.described()).encode()
     return b"%08x%s\n%s" % (zlib.crc32(line), line, pages)
 
 
-def unpack_entry(data: bytes) -> Entry:
+def unpack_entry(data: bytes) -> ShardIndex:
     """Raises ValueError unless the first line is whole."""
     line, _, pages = data.partition(b"\n")
     if int(line[:8], 16) != zlib.crc32(line[8:]):
         raise ValueError("bad checksum")
     described: dict[str, Any] = json.loads(line[8:])
-    return Entry(**described, pages=pages)
+    return ShardIndex(**described, pages=pages)
 
 
-class Slot:
+class CacheSlot:
     """One cached result for one version of a shard. A shard whose version cannot be told is never cached."""
 
-    def __init__(self, access: Access, shard: Shard, *purpose: object) -> None:
-        self._wait = access.limits.wait_seconds
+    def __init__(self, storage: StorageConfig, shard: Shard, *purpose: object) -> None:
+        self._wait = storage.limits.wait_seconds
         changed = None
         if shard.is_local:  # tools restore a file's modification time, but cannot restore this one
             with suppress(OSError):
                 changed = os.stat(shard.url).st_ctime_ns
         name = digest(shard.url, shard.size, shard.version, changed, *purpose)
-        self.path = Path(access.cache_dir, f"index-v{INDEX_VERSION}", name[:2], name) if shard.version else None
+        self.path = Path(storage.cache_dir, f"index-v{INDEX_VERSION}", name[:2], name) if shard.version else None
 
-    def load(self) -> Entry | None:
+    def load(self) -> ShardIndex | None:
         if self.path is None:
             return None
         try:
@@ -58,7 +58,7 @@ class Slot:
         whole = size == base + (entry.page_ends or [0])[-1]
         return replace(entry, pages=Shard(str(self.path)), base=base) if whole else None
 
-    def store(self, entry: Entry) -> Entry:
+    def store(self, entry: ShardIndex) -> ShardIndex:
         """Returns the entry with its pages on disk, or still in memory if the disk refuses them."""
         if self.path is not None and isinstance(entry.pages, bytes):
             try:
@@ -74,7 +74,7 @@ class Slot:
             with suppress(OSError):
                 self.path.unlink()
 
-    def get(self, build: Callable[[], Entry], *, wait: bool = True) -> Entry | None:
+    def get(self, build: Callable[[], ShardIndex], *, wait: bool = True) -> ShardIndex | None:
         """The cached entry, or a new one. None if another process is building it and `wait` is False."""
         if self.path is None:
             return build()

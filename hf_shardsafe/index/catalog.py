@@ -13,22 +13,22 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hf_shardsafe.errors import Once, StaleIndexError, StorageError, printable, redact, warn
-from hf_shardsafe.formats.base import Format, Parsing
-from hf_shardsafe.index.cache import Slot, pack_entry, unpack_entry
-from hf_shardsafe.index.discovery import Knowledge
-from hf_shardsafe.index.entry import PAGE_RECORDS, Entry, Page, decode_page
+from hf_shardsafe.formats.base import Format, ParseOptions
+from hf_shardsafe.index.cache import CacheSlot, pack_entry, unpack_entry
+from hf_shardsafe.index.discovery import IndexInfo
+from hf_shardsafe.index.entry import PAGE_RECORDS, Page, ShardIndex, decode_page
 from hf_shardsafe.index.scan import Measure, from_offset_list, scan
 from hf_shardsafe.index.sidecars import read_stats
 from hf_shardsafe.plan.hashing import Integers, digest
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access, Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 T = TypeVar("T")
 
 _RECORDS_IN_MEMORY = 1 << 20
 
 
-class Exchange(Protocol):
+class SharedScan(Protocol):
     """Lets the ranks of a job divide work. No rank needs another to take part."""
 
     def claim(self, name: str) -> bool: ...
@@ -50,10 +50,10 @@ class Catalog:
     """`content` is a hash of sampled bytes; `cuttable` is False where the sample forbids cuts by byte."""
 
     shards: Sequence[Shard]
-    form: Format
-    access: Access
-    parsing: Parsing
-    known: Knowledge
+    shard_format: Format
+    storage: StorageConfig
+    parsing: ParseOptions
+    known: IndexInfo
     content: str = ""
     compressed: bool = False
     cuttable: bool = True
@@ -61,7 +61,7 @@ class Catalog:
     record_bytes: int = 0
     measure: Measure | None = None
     once: Once = field(default_factory=Once)
-    _scanned: dict[int, Entry] = field(default_factory=dict, init=False)
+    _scanned: dict[int, ShardIndex] = field(default_factory=dict, init=False)
     _counts: Integers | None = field(default=None, init=False)
     _ends: Integers | None = field(default=None, init=False)
     _pages: OrderedDict[tuple[int, int], Page] = field(default_factory=OrderedDict, init=False)
@@ -73,7 +73,7 @@ class Catalog:
     @cached_property
     def identity(self) -> str:
         """Names the data wherever it lies, so that a checkpoint survives a copy or another mount point."""
-        return digest(self.form.name, [shard.name for shard in self.shards], self.content)
+        return digest(self.shard_format.name, [shard.name for shard in self.shards], self.content)
 
     @cached_property
     def listed_bytes(self) -> int | None:
@@ -92,28 +92,28 @@ class Catalog:
     def has_offsets(self, number: int) -> bool:
         return self.known.level == "offsets" or number in self.known.entries
 
-    def _recipe(self, number: int) -> list[object]:
+    def _scan_settings(self, number: int) -> list[object]:
         """All that shapes a scan's result, apart from the shard."""
         parsing, limits = self.parsing, self.parsing.limits
         skipping = parsing.skip and [sorted(parsing.usual or ()), limits.member_bytes, limits.header_bytes]
         source = self.measure.name if self.measure else number in self.known.offset_lists
-        return [self.form.name, skipping, parsing.ignore_zeros, source]
+        return [self.shard_format.name, skipping, parsing.ignore_zeros, source]
 
-    def slot(self, session: Session, number: int) -> Slot:
-        return Slot(self.access, session.probe(self.shards[number], self.access), self._recipe(number))
+    def slot(self, session: Session, number: int) -> CacheSlot:
+        return CacheSlot(self.storage, session.probe(self.shards[number], self.storage), self._scan_settings(number))
 
-    def _build(self, session: Session, number: int) -> Entry:
+    def _build(self, session: Session, number: int) -> ShardIndex:
         shard = self.shards[number]
         if listing := self.known.offset_lists.get(number):
-            data = session.read_if_present(listing, self.access) or b""
-            if entry := from_offset_list(session, self.access, shard, self.form, data):
+            data = session.read_if_present(listing, self.storage) or b""
+            if entry := from_offset_list(session, self.storage, shard, self.shard_format, data):
                 return entry
             self.once.warn(
                 "list", f"{listing.url} does not match its file, or the file is compressed: scanning instead."
             )
-        return scan(session, self.access, shard, self.form, self.parsing, self.measure)
+        return scan(session, self.storage, shard, self.shard_format, self.parsing, self.measure)
 
-    def _try_entry(self, session: Session, number: int, wait: bool) -> Entry | None:
+    def _try_entry(self, session: Session, number: int, wait: bool) -> ShardIndex | None:
         if entry := self._scanned.get(number) or self.known.entries.get(number):
             return entry
         with session.lock(self, number):
@@ -123,17 +123,17 @@ class Catalog:
                     self._scanned[number] = entry
             return self._scanned.get(number)
 
-    def adopt(self, number: int, entry: Entry) -> None:
+    def adopt(self, number: int, entry: ShardIndex) -> None:
         """Take a scan that was made elsewhere."""
         self._scanned[number] = entry
 
-    def entry(self, session: Session, number: int) -> Entry:
+    def entry(self, session: Session, number: int) -> ShardIndex:
         entry = self._try_entry(session, number, wait=True)
         if entry is None:
             raise StorageError(f"{redact(self.shards[number].url)} could not be indexed.")
         return entry
 
-    def counts(self, session: Session, exchange: Exchange | None = None) -> Integers:
+    def counts(self, session: Session, exchange: SharedScan | None = None) -> Integers:
         if self._counts is None:
             self._each(session, lambda number: self._start_counting(session, number, exchange), "Indexing")
             found = self._each(session, lambda number: self._count(session, number, exchange), "Waiting for the index")
@@ -156,10 +156,10 @@ class Catalog:
         """A count from another tool. Zero is not taken on trust, because no reader would ever check it."""
         if number in self.known.stats and number not in self.known.counts:
             file = self.known.stats[number]
-            self.known.counts[number] = read_stats(session.read_if_present(file, self.access)) or 0, file.url
+            self.known.counts[number] = read_stats(session.read_if_present(file, self.storage)) or 0, file.url
         return self.known.counts.get(number, (0,))[0] or None
 
-    def _start_counting(self, session: Session, number: int, exchange: Exchange | None) -> None:
+    def _start_counting(self, session: Session, number: int, exchange: SharedScan | None) -> None:
         """Take the shards that nobody else is working on, so that processes which start together share the scan."""
         if number in self.known.entries or self.stated(session, number):
             return
@@ -174,9 +174,9 @@ class Catalog:
 
     def _task(self, number: int) -> str:
         shard = self.shards[number]
-        return digest(self.identity, shard.url, shard.size, self._recipe(number))
+        return digest(self.identity, shard.url, shard.size, self._scan_settings(number))
 
-    def _count(self, session: Session, number: int, exchange: Exchange | None) -> int:
+    def _count(self, session: Session, number: int, exchange: SharedScan | None) -> int:
         if number not in self.known.entries:
             if count := self.stated(session, number):
                 return count
@@ -184,12 +184,12 @@ class Catalog:
                 self._scanned[number] = self.slot(session, number).store(unpack_entry(packed))
         return self.entry(session, number).records
 
-    def stored(self, session: Session, entry: Entry, start: int, stop: int) -> bytes:
+    def stored(self, session: Session, entry: ShardIndex, start: int, stop: int) -> bytes:
         if start == stop:
             return b""
         if isinstance(entry.pages, bytes):
             return entry.pages[start:stop]
-        return session.read(entry.pages, self.access, entry.base + start, entry.base + stop)
+        return session.read(entry.pages, self.storage, entry.base + start, entry.base + stop)
 
     def all_pages(self, session: Session, number: int) -> bytes:
         for page in range(len(self.entry(session, number).page_ends)):
@@ -214,11 +214,11 @@ class Catalog:
                         self._records_held -= len(self._pages.popitem(last=False)[1].offsets)
         return found
 
-    def read_page(self, session: Session, entry: Entry, page: int) -> Page:
+    def read_page(self, session: Session, entry: ShardIndex, page: int) -> Page:
         data = self.stored(session, entry, entry.page_ends[page - 1] if page else 0, entry.page_ends[page])
         return decode_page(data, min(PAGE_RECORDS, entry.records - page * PAGE_RECORDS))
 
-    def _rebuild(self, session: Session, number: int, damaged: Entry) -> Entry:
+    def _rebuild(self, session: Session, number: int, damaged: ShardIndex) -> ShardIndex:
         if number in self.known.entries and self.once.first("rebuild"):
             warn(f"The offsets of {self.shards[number].url} are missing or corrupt in the index: scanning instead.")
         slot = self.slot(session, number)
@@ -230,15 +230,15 @@ class Catalog:
 
     def locate(self, session: Session, number: int, record: int) -> tuple[int, int]:
         """A record's offset, and the checksum of its key."""
-        offsets, marks = self.page(session, number, record // PAGE_RECORDS)
-        return int(offsets[record % PAGE_RECORDS]), int(marks[record % PAGE_RECORDS])
+        offsets, key_checksums = self.page(session, number, record // PAGE_RECORDS)
+        return int(offsets[record % PAGE_RECORDS]), int(key_checksums[record % PAGE_RECORDS])
 
     def locate_all(self, session: Session, number: int, first: int, stop: int) -> Iterator[Page]:
         """The same for a range of records, in pieces."""
         for page in range(first // PAGE_RECORDS, -(-stop // PAGE_RECORDS)):
-            offsets, marks = self.page(session, number, page)
+            offsets, key_checksums = self.page(session, number, page)
             part = slice(max(first - page * PAGE_RECORDS, 0), stop - page * PAGE_RECORDS)
-            yield Page(offsets[part], marks[part])
+            yield Page(offsets[part], key_checksums[part])
 
     def stale(self, number: int, finding: str) -> StaleIndexError:
         url = self.shards[number].url

@@ -14,12 +14,12 @@ from typing import Literal
 
 from hf_shardsafe.errors import MissingFileError, StaleIndexError, redact, warn
 from hf_shardsafe.formats.base import Format
-from hf_shardsafe.index.entry import Entry, fingerprint
+from hf_shardsafe.index.entry import ShardIndex, fingerprint
 from hf_shardsafe.index.manifest import FOLDER, MANIFEST, decode_index
 from hf_shardsafe.index.sidecars import FOLDER_SIDECARS, read_counts, read_stats, stem
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access, Shard, is_http, split_folder
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
 
 Level = Literal["offsets", "counts", "bytes"]
 
@@ -28,39 +28,41 @@ _INFLATE_COST = 4
 
 
 @dataclass
-class Knowledge:
+class IndexInfo:
     """What is published, by shard number. Per-shard sidecars are only located here, and read when needed."""
 
     level: Level
-    entries: dict[int, Entry] = field(default_factory=dict)
+    entries: dict[int, ShardIndex] = field(default_factory=dict)
     counts: dict[int, tuple[int, str]] = field(default_factory=dict)
     stats: dict[int, Shard] = field(default_factory=dict)
     offset_lists: dict[int, Shard] = field(default_factory=dict)
 
 
 class Discovery:
-    def __init__(self, session: Session, access: Access, lister: Lister, shards: Sequence[Shard], form: Format) -> None:
-        self._session, self._access, self._lister = session, access, lister
-        self._shards, self._form = shards, form
+    def __init__(
+        self, session: Session, storage: StorageConfig, lister: Lister, shards: Sequence[Shard], shard_format: Format
+    ) -> None:
+        self._session, self._storage, self._lister = session, storage, lister
+        self._shards, self._shard_format = shards, shard_format
         self._remote = not all(shard.is_local for shard in shards)
         self._folders: dict[str, list[int]] = defaultdict(list)
         for number, shard in enumerate(shards):
             self._folders[split_folder(shard.url)[0]].append(number)
 
-    def choose(self, option: str, typical_size: int, compressed: bool, skipping: bool) -> Knowledge:
+    def choose(self, option: str, typical_size: int, compressed: bool, skipping: bool) -> IndexInfo:
         """`typical_size` stands in for the sizes that a list of links does not give."""
         if option == "off":
-            return Knowledge("bytes")
+            return IndexInfo("bytes")
         entries = self.published(None if option in ("auto", "build") else option)
         rest = [number for number in range(len(self._shards)) if number not in entries]
         if not rest or option == "build":
-            return Knowledge("offsets", entries)
-        if lists := self._beside_each(rest, self._form.offset_sidecars):
-            return Knowledge("offsets", entries, offset_lists=lists)
+            return IndexInfo("offsets", entries)
+        if lists := self._beside_each(rest, self._shard_format.offset_sidecars):
+            return IndexInfo("offsets", entries, offset_lists=lists)
         # A count cannot say which records damage has taken, so it is of no use when skipping.
         if not skipping and (counted := self._counted(rest)):
             return replace(counted, entries=entries)
-        limits, sizes = self._access.limits, (self._shards[number].size for number in rest)
+        limits, sizes = self._storage.limits, (self._shards[number].size for number in rest)
         unscanned = sum(typical_size if size is None else size for size in sizes)
         if self._remote:
             small = unscanned <= limits.remote_scan_bytes
@@ -68,31 +70,31 @@ class Discovery:
             small = unscanned * (_INFLATE_COST if compressed else 1) <= limits.local_scan_bytes
         if entries and not small:
             warn(f"The index lacks {len(rest)} of the shards, so it is not used. Run `hf-shardsafe index` again.")
-        return Knowledge("offsets", entries) if small else Knowledge("bytes")
+        return IndexInfo("offsets", entries) if small else IndexInfo("bytes")
 
-    def _counted(self, numbers: list[int]) -> Knowledge | None:
+    def _counted(self, numbers: list[int]) -> IndexInfo | None:
         if (counts := self._folder_counts()).keys() >= set(numbers):
-            return Knowledge("counts", counts=counts)
+            return IndexInfo("counts", counts=counts)
         stats = self._beside_each(numbers, ("_stats.json",))
         return (
-            Knowledge("counts", stats=stats)
+            IndexInfo("counts", stats=stats)
             if stats and read_stats(self._read(stats[numbers[0]])) is not None
             else None
         )
 
     def _read(self, file: Shard | None) -> bytes | None:
-        return file and self._session.read_if_present(file, self._access)
+        return file and self._session.read_if_present(file, self._storage)
 
-    def manifest(self, folder: str, relative: str) -> Mapping[str, Entry] | None:
+    def manifest(self, folder: str, relative: str) -> Mapping[str, ShardIndex] | None:
         if (data := self._read(self._lister.find(folder, relative + MANIFEST))) is None:
             return None
         try:
-            return decode_index(data, self._form.name, lambda name: self._lister.find(folder, relative + name))
+            return decode_index(data, self._shard_format.name, lambda name: self._lister.find(folder, relative + name))
         except StaleIndexError as error:
             warn(f"The index in {folder}/{relative} is not used: {error}. Run `hf-shardsafe index` again.")
             return {}
 
-    def _named_index(self, place: str) -> Mapping[str, Entry]:
+    def _named_index(self, place: str) -> Mapping[str, ShardIndex]:
         folder = place.removesuffix(MANIFEST).rstrip("/")
         for relative in ("", f"{FOLDER}/"):
             if (index := self.manifest(folder, relative)) is not None:
@@ -102,7 +104,7 @@ class Discovery:
             'or pass index="auto", "build" or "off".'
         )
 
-    def listed(self, place: str | None) -> dict[int, Entry]:
+    def listed(self, place: str | None) -> dict[int, ShardIndex]:
         """The entries that an index holds under the shards' names, fresh or not."""
         if place is None:
             found = self._session.each(lambda f: self.manifest(f, f"{FOLDER}/"), self._folders, parallel=self._remote)
@@ -120,7 +122,7 @@ class Discovery:
                         entries[number] = entry
         return entries
 
-    def published(self, place: str | None) -> dict[int, Entry]:
+    def published(self, place: str | None) -> dict[int, ShardIndex]:
         entries = self.listed(place)
         thorough = len(entries) <= _FINGERPRINTS_AT_LOAD
         stale = [number for number, entry in entries.items() if not self._fresh(self._shards[number], entry, thorough)]
@@ -133,7 +135,7 @@ class Discovery:
             del entries[number]
         return entries
 
-    def _fresh(self, shard: Shard, entry: Entry, thorough: bool) -> bool:
+    def _fresh(self, shard: Shard, entry: ShardIndex, thorough: bool) -> bool:
         """Whatever passes here is checked again as it is read."""
         if shard.size not in (None, entry.size):
             return False
@@ -141,7 +143,7 @@ class Discovery:
         if all(version.startswith("sha256:") for version in versions):
             return len(versions) == 1
         if shard.is_local and entry.fingerprint and thorough:
-            with closing(self._session.open(shard, self._access)) as file:
+            with closing(self._session.open(shard, self._storage)) as file:
                 return fingerprint(file, entry.size) == entry.fingerprint
         return True
 

@@ -22,25 +22,25 @@ class Page(NamedTuple):
     """Where each record starts, and a checksum of its key."""
 
     offsets: Integers
-    marks: NDArray[np.uint32]
+    key_checksums: NDArray[np.uint32]
 
 
-def key_mark(key: str) -> int:
+def checksum_key(key: str) -> int:
     return zlib.crc32(key.encode("utf-8", "surrogateescape"))
 
 
-def key_marks(keys: list[str]) -> list[int]:
+def checksum_keys(keys: list[str]) -> list[int]:
     try:
         return list(map(zlib.crc32, map(str.encode, keys)))
     except UnicodeEncodeError:
-        return list(map(key_mark, keys))
+        return list(map(checksum_key, keys))
 
 
 def encode_page(page: Page) -> bytes:
     """Gaps in place of offsets, and each byte of a number beside its peers, which is what compresses."""
     gaps = np.diff(page.offsets, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8)
-    marks = page.marks.astype("<u4").view(np.uint8).reshape(-1, 4)
-    return zlib.compress(gaps.T.tobytes() + marks.T.tobytes(), 1)
+    key_checksums = page.key_checksums.astype("<u4").view(np.uint8).reshape(-1, 4)
+    return zlib.compress(gaps.T.tobytes() + key_checksums.T.tobytes(), 1)
 
 
 def decode_page(data: bytes, records: int) -> Page:
@@ -68,7 +68,7 @@ def fingerprint(file: File, size: int) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShardIndex:
     """`coverage` maps each field to its number of records and the first of them. `page_ends` count from `base`."""
 
     size: int

@@ -11,7 +11,7 @@ from typing import Any
 
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError, warn
-from hf_shardsafe.integrations.assignment import Seat
+from hf_shardsafe.integrations.assignment import RankAssignment
 from hf_shardsafe.integrations.workers import Item, Task
 from hf_shardsafe.loading.progress import Progress, RankProgress
 
@@ -24,8 +24,8 @@ Run = Callable[[Task, bool], Generator[Item, None, None]]
 class _Roll:
     """One key for each step, to which every rank appends a line. The first line of a rank counts."""
 
-    def __init__(self, seat: Seat, number: int) -> None:
-        self._seat, self._rank = seat, seat.recipe.whole_split[0]
+    def __init__(self, seat: RankAssignment, number: int) -> None:
+        self._seat, self._rank = seat, seat.spec.whole_split[0]
         self._board = seat.channel and seat.channel.under("pass", number)
         self._step = 0
 
@@ -71,11 +71,11 @@ def _repeats(run: Run, task: Task) -> Generator[Any, None, None]:
 
 
 def agreed_pass(
-    seat: Seat, run: Run, task: Task, progress: Progress, number: int
+    seat: RankAssignment, run: Run, task: Task, progress: Progress, number: int
 ) -> Generator[tuple[Progress, Any], None, bool]:
     """Each batch with the progress that it makes. Returns whether the epoch reached its end."""
-    recipe, topology = seat.recipe, task.topology
-    (me, world_size), remainder = recipe.whole_split, recipe.remainder
+    spec, topology = seat.spec, task.topology
+    (me, world_size), remainder = spec.whole_split, spec.remainder
     roll = _Roll(seat, number)
     expected = set(range(world_size)) if seat.channel else {me}
     ranks = list(progress.ranks) or [RankProgress() if rank in expected else None for rank in range(world_size)]
@@ -136,9 +136,9 @@ def _advanced(rank: RankProgress, word: Any, workers: int, pads: bool) -> RankPr
     return RankProgress(tuple(positions), (word[0] + 1) % workers, rank.padded)
 
 
-def _donor(seat: Seat, ranks: list[RankProgress | None]) -> int:
+def _donor(seat: RankAssignment, ranks: list[RankProgress | None]) -> int:
     """Whose batches to repeat: this rank's own, or else those of the first that has any."""
-    (me, _), (local, width) = seat.recipe.whole_split, seat.recipe.split
+    (me, _), (local, width) = seat.spec.whole_split, seat.spec.split
     for candidate in (local, *range(width)):
         if (rank := ranks[me - local + candidate]) and rank.positions:
             return candidate

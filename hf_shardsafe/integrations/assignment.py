@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, Recipe, Split, checked_split, nested
+from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec, RankInfo, checked_split, nested
 from hf_shardsafe.hf.ranks import confirm_same_data, deciding_seeds, raise_conflict
 from hf_shardsafe.pipeline.indexed_shards import catalogs
 from hf_shardsafe.plan.hashing import digest
 
 
-def _means_nesting(have: Split, asked: Split, seconds: float) -> bool:
+def _means_nesting(have: RankInfo, asked: RankInfo, seconds: float) -> bool:
     """A split in two and a loader for two ranks may be one split stated twice, or node and local rank.
 
     On a job of just that product's size the first and last rank cannot tell, but rank 1 always can.
@@ -35,19 +35,19 @@ def _means_nesting(have: Split, asked: Split, seconds: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """`recipe` carries the loader's split. `channel` is None where there is no one to talk to."""
+class RankAssignment:
+    """`spec` carries the loader's split. `channel` is None where there is no one to talk to."""
 
-    recipe: Recipe
-    channel: job.Board | None
+    spec: DatasetSpec
+    channel: job.JobStore | None
     seconds: float
 
     @classmethod
-    def take(cls, recipe: Recipe, explicit: Split | None, group: Any) -> Seat:
+    def take(cls, spec: DatasetSpec, explicit: RankInfo | None, group: Any) -> RankAssignment:
         members = None if group is None else dist.get_process_group_ranks(group)
         asked = (explicit or job.live()) if group is None else checked_split(dist.get_rank(group), len(members or ()))
-        sources, have = catalogs(recipe.node), recipe.whole_split
-        seconds = max(catalog.access.limits.wait_seconds for catalog in sources)
+        sources, have = catalogs(spec.node), spec.whole_split
+        seconds = max(catalog.storage.limits.wait_seconds for catalog in sources)
         stated = explicit is not None or group is not None
         if not stated and UNSPLIT not in (have, asked) and have != asked:
             raise JobError(
@@ -55,31 +55,31 @@ class Seat:
                 f"{asked[1]}. Give the loader the whole dataset, or pass rank= and world_size= to say what is meant."
             )
         if UNSPLIT in (have, asked) or (stated and _means_nesting(have, asked, seconds)):
-            recipe = recipe.split_again(*asked)
-        board, world_size = job.board(), recipe.whole_split[1]
+            spec = spec.split_again(*asked)
+        board, world_size = job.board(), spec.whole_split[1]
         if world_size == 1 or board is None:
-            return cls(recipe, None, seconds)
+            return cls(spec, None, seconds)
         if world_size == job.live()[1] or (members and world_size == len(members)):
-            confirm_same_data(recipe.node, None if world_size == job.live()[1] else members)
-        name = digest([catalog.identity for catalog in sources], recipe.node.signature(), members, world_size)
+            confirm_same_data(spec.node, None if world_size == job.live()[1] else members)
+        name = digest([catalog.identity for catalog in sources], spec.node.signature(), members, world_size)
         channel = board.under("loader", name, job.next_ordinal("loader", name))
-        if not recipe.whole_split[0]:
-            channel.settle("seeds", json.dumps([shuffle.seed for shuffle in recipe.node.shuffles()]))
+        if not spec.whole_split[0]:
+            channel.settle("seeds", json.dumps([shuffle.seed for shuffle in spec.node.shuffles()]))
             channel.put("seeded", b"1")
-        return cls(recipe, channel, seconds)
+        return cls(spec, channel, seconds)
 
     def check(self) -> None:
         if self.channel and (board := job.board()):
             raise_conflict(board)
 
-    def with_common_seeds(self) -> Seat:
+    def with_common_seeds(self) -> RankAssignment:
         """All ranks use rank 0's seeds, so that one state describes them all."""
-        node, channel = self.recipe.node, self.channel
+        node, channel = self.spec.node, self.channel
         shuffles = node.shuffles()
-        if not shuffles or self.recipe.whole_split[1] == 1:
+        if not shuffles or self.spec.whole_split[1] == 1:
             return self
         if channel is None:
-            seeds = [shuffle.seed if shuffle.chosen or deciding_seeds(node) else 0 for shuffle in shuffles]
+            seeds = [shuffle.seed if shuffle.seed_is_explicit or deciding_seeds(node) else 0 for shuffle in shuffles]
         else:
 
             def look() -> bytes | None:
@@ -92,4 +92,4 @@ class Seat:
                     "uses alone, pass rank=0, world_size=1."
                 )
             seeds = json.loads(channel.settle("seeds", "[]"))
-        return replace(self, recipe=replace(self.recipe, node=node.reseeded(seeds)))
+        return replace(self, spec=replace(self.spec, node=node.reseeded(seeds)))

@@ -16,11 +16,11 @@ except ImportError as error:
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.hf.dataset.spec import UNSPLIT, checked_split
-from hf_shardsafe.hf.dataset.streaming import recipe_of
+from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.integrations.agreement import agreed_pass
-from hf_shardsafe.integrations.assignment import Seat
+from hf_shardsafe.integrations.assignment import RankAssignment
 from hf_shardsafe.integrations.hooks import callers
-from hf_shardsafe.integrations.workers import Feed, Item, Task
+from hf_shardsafe.integrations.workers import Item, Task, WorkerDataset
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.progress import FIELDS, Progress
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Schedule, Topology
@@ -70,13 +70,13 @@ class DataLoader(data.DataLoader[Any]):
         global_order: bool = False,
         **torch_options: Any,
     ) -> None:
-        self._recipe = recipe_of(dataset, "hf_shardsafe.DataLoader")
+        self._spec = spec_of(dataset, "hf_shardsafe.DataLoader")
         if (rank is None) != (world_size is None) or (rank is not None and group is not None):
             raise ShardSafeError("Pass both rank and world_size, or group, or none of them.")
         if not torch_options.get("in_order", True):
             raise ShardSafeError("in_order=False would make the position unknowable. Leave it out.")
-        if not args and self._recipe.batch_size:
-            torch_options.setdefault("batch_size", self._recipe.batch_size)
+        if not args and self._spec.batch_size:
+            torch_options.setdefault("batch_size", self._spec.batch_size)
         super().__init__(dataset, *args, **torch_options)
         self._explicit = None if rank is None or world_size is None else checked_split(rank, world_size)
         self._group, self._global_order = group, global_order
@@ -88,7 +88,7 @@ class DataLoader(data.DataLoader[Any]):
         self._once = Once()
         self._running: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._persistent: data.DataLoader[Any] | None = None
-        self._seated: tuple[object, Seat] | None = None
+        self._seated: tuple[object, RankAssignment] | None = None
         self._seeds_settled = False
         if dataset.has_loaded_state:
             raise ShardSafeError(
@@ -98,12 +98,12 @@ class DataLoader(data.DataLoader[Any]):
             raise ShardSafeError("global_order needs a known length: index the shards, and leave out filter().")
         self._seat()
 
-    def _seat(self, *, settle_seeds: bool = False) -> Seat:
+    def _seat(self, *, settle_seeds: bool = False) -> RankAssignment:
         """Taken again if the process group has started since, as it does under Lightning and Trainer."""
         circumstances = job.live(), job.board() is None
         if self._seated is None or (self._seated[0] != circumstances and not self._passes):
             self._seated, self._seeds_settled = (
-                (circumstances, Seat.take(self._recipe, self._explicit, self._group)),
+                (circumstances, RankAssignment.take(self._spec, self._explicit, self._group)),
                 False,
             )
         if settle_seeds and not self._seeds_settled:
@@ -112,18 +112,18 @@ class DataLoader(data.DataLoader[Any]):
 
     @property
     def _planned(self) -> bool:
-        recipe = self._recipe
-        return recipe.line is not None and (recipe.built_in == UNSPLIT or recipe.remainder != "keep")
+        spec = self._spec
+        return spec.line is not None and (spec.built_in == UNSPLIT or spec.remainder != "keep")
 
     def _topology(self) -> Topology:
-        recipe = self._seat().recipe
-        return Topology(recipe.split[1], self.num_workers or 1, self.batch_size or 1, recipe.remainder, self.drop_last)
+        spec = self._seat().spec
+        return Topology(spec.split[1], self.num_workers or 1, self.batch_size or 1, spec.remainder, self.drop_last)
 
     def _total(self) -> int:
-        recipe = self._seat().recipe
-        recipe.prepare()
+        spec = self._seat().spec
+        spec.prepare()
         with Session() as session:
-            return recipe.line.length(session) if recipe.line else 0
+            return spec.line.length(session) if spec.line else 0
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank. Raises TypeError where they are agreed at run time."""
@@ -131,7 +131,7 @@ class DataLoader(data.DataLoader[Any]):
             raise TypeError(
                 "This loader's steps are agreed at run time, because the dataset's length is not known ahead."
             )
-        return Schedule(self._total(), self._topology()).steps(self._seat().recipe.split[0])
+        return Schedule(self._total(), self._topology()).steps(self._seat().spec.split[0])
 
     def __bool__(self) -> bool:
         return True
@@ -162,7 +162,7 @@ class DataLoader(data.DataLoader[Any]):
         """The position after the batches handed out so far: small JSON, the same on every rank. Never communicates."""
         held_back = not self._planned and not self._progress.finished and callers.lightning_is_calling()
         progress = self._previous if held_back and self._previous.epoch == self._progress.epoch else self._progress
-        node = self._seated[1].recipe.node if self._seated else self._recipe.node
+        node = self._seated[1].spec.node if self._seated else self._spec.node
         return {**state.describe(node, "loader"), "order": self._order, **progress.stored()}
 
     @property
@@ -172,11 +172,11 @@ class DataLoader(data.DataLoader[Any]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a state, by seeking. Where the length is known, any topology can take over."""
         seat = self._seat(settle_seeds=True)
-        node = seat.recipe.node
+        node = seat.spec.node
         # A state from before the first batch holds the rank's own seeds.
         unstarted = isinstance(state_dict, dict) and not state_dict.get("history")
-        own = unstarted and state_dict.get("seeds") == [shuffle.seed for shuffle in self._recipe.node.shuffles()]
-        seeds = state.check(state_dict, self._recipe.node if own else node, "loader", "order", *FIELDS)
+        own = unstarted and state_dict.get("seeds") == [shuffle.seed for shuffle in self._spec.node.shuffles()]
+        seeds = state.check(state_dict, self._spec.node if own else node, "loader", "order", *FIELDS)
         if state_dict["order"] != self._order:
             raise state.refusal(
                 "the order", state_dict["order"], self._order, "Use the same global_order and on_error."
@@ -185,14 +185,14 @@ class DataLoader(data.DataLoader[Any]):
         if not self._planned and progress.history and not progress.finished:
             self._check_same_readers(progress)
         if self._seated and not own:
-            self._seated = self._seated[0], replace(seat, recipe=replace(seat.recipe, node=node.reseeded(seeds)))
-            self._recipe = replace(self._recipe, node=self._recipe.node.reseeded(seeds))  # for a seat taken later
+            self._seated = self._seated[0], replace(seat, spec=replace(seat.spec, node=node.reseeded(seeds)))
+            self._spec = replace(self._spec, node=self._spec.node.reseeded(seeds))  # for a seat taken later
         self._stop_running()
         self._progress = self._previous = self._loaded = progress
 
     def _check_same_readers(self, progress: Progress) -> None:
         saved, current = progress.history[-1][0], self._topology()
-        rank, world_size = self._seat().recipe.whole_split
+        rank, world_size = self._seat().spec.whole_split
         fix = "Where the length is not known ahead, only the same topology can continue an epoch."
         if saved != current or len(progress.ranks) != world_size:
             raise state.refusal("the topology", asdict(saved), asdict(current), fix)
@@ -222,9 +222,9 @@ class DataLoader(data.DataLoader[Any]):
         if start.finished:
             return
         seat.check()
-        seat.recipe.prepare()
+        seat.spec.prepare()
         self._passes += 1
-        task = Task(start.epoch, seat.recipe.split[0], topology, None)
+        task = Task(start.epoch, seat.spec.split[0], topology, None)
         steps = self._planned_steps(seat, task, start) if self._planned else self._agreed_steps(seat, task, start)
         with closing(steps):
             for progress, batch in steps:
@@ -236,12 +236,14 @@ class DataLoader(data.DataLoader[Any]):
         if progress.finished:
             self._loaded = None
 
-    def _planned_steps(self, seat: Seat, task: Task, progress: Progress) -> Generator[tuple[Progress, Any], None, None]:
+    def _planned_steps(
+        self, seat: RankAssignment, task: Task, progress: Progress
+    ) -> Generator[tuple[Progress, Any], None, None]:
         total, topology = self._total(), task.topology
         history, done = progress.on(topology)
         kind = GlobalPlan if self._global_order else EpochPlan
         schedule = kind(total, history, topology).schedule
-        seat.recipe.log_remainder(schedule.total, *seat.recipe.split)
+        seat.spec.log_remainder(schedule.total, *seat.spec.split)
         steps, most = schedule.steps(task.rank), schedule.steps(0)
         if schedule.steps(topology.world_size - 1) != most:
             self._once.warn(
@@ -255,19 +257,21 @@ class DataLoader(data.DataLoader[Any]):
         if not progress.finished:
             self._record(replace(progress.stepped(topology) if done <= steps < most else progress, finished=True))
 
-    def _agreed_steps(self, seat: Seat, task: Task, progress: Progress) -> Generator[tuple[Progress, Any], None, None]:
-        if seat.channel is None and seat.recipe.whole_split[1] > 1 and seat.recipe.remainder != "keep":
+    def _agreed_steps(
+        self, seat: RankAssignment, task: Task, progress: Progress
+    ) -> Generator[tuple[Progress, Any], None, None]:
+        if seat.channel is None and seat.spec.whole_split[1] > 1 and seat.spec.remainder != "keep":
             cause = "The dataset's length is not known ahead and there is no process group to agree through"
             self._once.warn("alone", f"{cause}: ranks may take different numbers of steps.")
         if (yield from agreed_pass(seat, self._run, task, progress, self._passes)):
             self._record(replace(self._progress, finished=True))
 
     def _run(self, task: Task, may_persist: bool) -> Generator[Item, None, None]:
-        recipe, persist = self._seat().recipe, may_persist and self.persistent_workers
+        spec, persist = self._seat().spec, may_persist and self.persistent_workers
         kept: Any = self._persistent if persist else None
-        if kept is None or kept.dataset.seeds != recipe.node.shuffles() or not kept.dataset.reuse_for(task):
+        if kept is None or kept.dataset.seeds != spec.node.shuffles() or not kept.dataset.reuse_for(task):
             collate = self.collate_fn if self.batch_size else _Single(self.collate_fn)
-            feed = Feed(recipe.decoded_for(recipe.presentation).node, recipe.presentation, collate, task)
+            feed = WorkerDataset(spec.decoded_for(spec.output_format).node, spec.output_format, collate, task)
             options = {name: getattr(self, name) for name in _PASSED_ON}
             kept = data.DataLoader(feed, None, collate_fn=_unchanged, persistent_workers=persist, **options)
             if persist:

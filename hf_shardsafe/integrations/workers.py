@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from hf_shardsafe.decode.output_format import Presentation
+from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.pipeline.node import Consumer, Line, Node
+from hf_shardsafe.pipeline.node import Consumer, IndexedNode, Node
 from hf_shardsafe.pipeline.rows import chunks
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -42,10 +42,12 @@ class Task:
         return Task(epoch, self.rank, self.topology, self.plan)
 
 
-class Feed(IterableDataset[Item]):
-    def __init__(self, node: Node, presentation: Presentation, collate: Callable[[list[Any]], Any], task: Task) -> None:
+class WorkerDataset(IterableDataset[Item]):
+    def __init__(
+        self, node: Node, output_format: OutputFormat, collate: Callable[[list[Any]], Any], task: Task
+    ) -> None:
         self.node, self.task, self.seeds = node, task, node.shuffles()
-        self._presentation, self._collate = presentation, collate
+        self._output_format, self._collate = output_format, collate
         self._later_epoch: torch.Tensor | None = None
 
     def make_reusable(self) -> None:
@@ -69,9 +71,9 @@ class Feed(IterableDataset[Item]):
 
     def _batches(self, context: Context, task: Task, worker: int) -> Iterator[tuple[Any, list[Any]]]:
         node, shape = self.node, task.topology
-        if task.plan and isinstance(node, Line):
+        if task.plan and isinstance(node, IndexedNode):
             plan = task.plan(node.length(context.session), task.history, shape)
-            rows = self._presentation.rows(node.read(context, plan.reads(task.rank, worker, task.done)))
+            rows = self._output_format.rows(node.read(context, plan.reads(task.rank, worker, task.done)))
             for size in plan.schedule.batch_sizes(task.rank, worker, task.done):
                 if len(batch := list(islice(rows, size))) < size:
                     raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")
@@ -79,6 +81,6 @@ class Feed(IterableDataset[Item]):
             return
         consumer = Consumer(task.rank, shape.world_size, worker, shape.num_workers, shape.batch_size)
         stream = node.stream(context, consumer, task.positions[worker] if task.positions else None)
-        for batch in chunks(self._presentation.rows(stream.rows), shape.batch_size):
+        for batch in chunks(self._output_format.rows(stream.rows), shape.batch_size):
             if len(batch) == shape.batch_size or not shape.drop_last:
                 yield stream.position(), batch

@@ -50,6 +50,8 @@ def check(state: Any, node: Node, kind: str, *needed: str) -> list[int]:
         fix = 'Apply the same steps. "bytes" means that no index was used, as with index="off".'
         raise refusal("the steps", state["steps"], current["steps"], fix)
     seeds, shuffles = list(state["seeds"]), node.shuffles()
-    if len(seeds) != len(shuffles) or any(s.chosen and s.seed != seed for s, seed in zip(shuffles, seeds, strict=True)):
+    if len(seeds) != len(shuffles) or any(
+        s.seed_is_explicit and s.seed != seed for s, seed in zip(shuffles, seeds, strict=True)
+    ):
         raise refusal("the seeds", seeds, current["seeds"], "Shuffle with the seed of the run that saved it.")
     return seeds

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from hf_shardsafe.formats.base import Parsing
+from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import Consumer, Node, Shuffle, Stream
-from hf_shardsafe.plan.byte_ranges import Piece, cut_pieces, widen
+from hf_shardsafe.pipeline.node import Consumer, Node, ShuffleOptions, Stream
+from hf_shardsafe.plan.byte_ranges import ByteRange, cut_ranges, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
-from hf_shardsafe.reader.by_bytes import Place, read_piece
+from hf_shardsafe.reader.by_bytes import Place, read_byte_range
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import prefetched
 from hf_shardsafe.storage.session import Session
@@ -23,11 +23,11 @@ _DONE = "done"
 
 
 @dataclass(frozen=True, eq=False)
-class Uncounted(Node):
+class ByteRangeShards(Node):
     label = "bytes"
     catalog: Catalog
-    parsing: Parsing
-    shuffle: Shuffle | None = None
+    parsing: ParseOptions
+    shuffle: ShuffleOptions | None = None
 
     def settings(self) -> list[object]:
         return [self.shuffle.buffer_size] if self.shuffle else []
@@ -36,19 +36,19 @@ class Uncounted(Node):
         """A long list of links is taken to hold shards of one size, since asking would cost a request each."""
         catalog, shards = self.catalog, self.catalog.shards
         if probe and catalog.listed_bytes is None and len(shards) <= _MOST_PROBES:
-            shards = list(session.each(lambda shard: session.probe(shard, catalog.access), shards, parallel=True))
+            shards = list(session.each(lambda shard: session.probe(shard, catalog.storage), shards, parallel=True))
         return [catalog.typical_size if shard.size is None else shard.size for shard in shards]
 
-    def pieces(self, context: Context, consumer: Consumer) -> list[Piece]:
+    def pieces(self, context: Context, consumer: Consumer) -> list[ByteRange]:
         sizes, rank = self.sizes(context.session, consumer.count > 1), consumer.rank
-        pieces = [Piece(number) for number in range(len(sizes))]
+        pieces = [ByteRange(number) for number in range(len(sizes))]
         whole = self.catalog.compressed or not self.catalog.cuttable
         if self.shuffle:
             key = derive_key("scatter", context.epoch)
             pieces = [pieces[number] for number in permutation(len(pieces), key).tolist()]
             rank = (rank + key) % consumer.world_size  # records change rank even when there is one shard
         for parts, index in ((consumer.world_size, rank), (consumer.num_workers, consumer.worker)):
-            pieces = cut_pieces(pieces, sizes, parts, index, whole=whole) if parts > 1 else pieces
+            pieces = cut_ranges(pieces, sizes, parts, index, whole=whole) if parts > 1 else pieces
         return (
             widen(pieces, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes) if self.shuffle and not whole else pieces
         )
@@ -62,10 +62,10 @@ class Uncounted(Node):
         context = replace(context, lane_records=-(-self.shuffle.buffer_size // WHOLE_SHARD_LANES))
         return self._shuffled(context, pieces, key, self.shuffle.buffer_size, position)
 
-    def _batches(self, context: Context, piece: Piece, after: Place | None) -> Iterator[list[Any]]:
-        return read_piece(context, self.catalog, piece, after, self.parsing)
+    def _batches(self, context: Context, piece: ByteRange, after: Place | None) -> Iterator[list[Any]]:
+        return read_byte_range(context, self.catalog, piece, after, self.parsing)
 
-    def _in_order(self, context: Context, pieces: list[Piece], position: Any) -> Stream:
+    def _in_order(self, context: Context, pieces: list[ByteRange], position: Any) -> Stream:
         first, after = current, place = position or (0, None)
 
         def numbered(number: int) -> Iterator[tuple[int, list[Any]]]:
@@ -81,7 +81,7 @@ class Uncounted(Node):
 
         return Stream(rows(), lambda: [current, place and list(place)])
 
-    def _shuffled(self, context: Context, pieces: list[Piece], key: int, buffer_size: int, position: Any) -> Stream:
+    def _shuffled(self, context: Context, pieces: list[ByteRange], key: int, buffer_size: int, position: Any) -> Stream:
         """The position holds where each lane stood when the current window began."""
         group, window, places, given = position or (0, 0, None, 0)
         groups = [pieces[a:b] for a, b in pairwise(group_edges(len(pieces), WHOLE_SHARD_LANES, buffer_size).tolist())]

@@ -8,20 +8,20 @@ from itertools import islice
 from math import prod
 from typing import Any, cast
 
-from hf_shardsafe.formats.base import Damage
-from hf_shardsafe.pipeline.byte_range_shards import Uncounted
+from hf_shardsafe.formats.base import CorruptRecord
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.flows import Bound, Chunked, Dealt, Each, Filter, Rationed, Row, Windows
 from hf_shardsafe.pipeline.merges import Alternate, Laps
 from hf_shardsafe.pipeline.mix import BLEND, Mix
-from hf_shardsafe.pipeline.node import END, WHOLE, Consumer, Line, Node, RowOp, Shuffle, Stream
-from hf_shardsafe.pipeline.pieces import Concat, Cycle, Excerpt, Part, Piecewise, Repeat, Stretch
+from hf_shardsafe.pipeline.node import END, WHOLE, Consumer, IndexedNode, Node, RowOp, ShuffleOptions, Stream
+from hf_shardsafe.pipeline.pieces import Concat, Cycle, Excerpt, NodeRead, Part, Rearranged, Repeat
 from hf_shardsafe.pipeline.rows import Batches, Rows, to_columns
 from hf_shardsafe.pipeline.shuffle import Shuffled
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.runs import Span, even_part
 from hf_shardsafe.plan.schedule import Remainder
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.error_policy import Tally
+from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.session import Session
 
 _AWAITED_TOGETHER = 256
@@ -34,7 +34,7 @@ def _per_row(node: Node) -> bool:
 
 def _under(node: Any, child: Node) -> Node:
     """`node` again, over a child that may have changed kind."""
-    return mapped(child, node.op) if isinstance(node, Rows | Each) else cast(Node, node.over(child))
+    return mapped(child, node.op) if isinstance(node, Rows | Each) else cast(Node, node.with_inputs(child))
 
 
 @dataclass(frozen=True)
@@ -54,23 +54,23 @@ class _Collate:
 
 
 def mapped(node: Node, op: RowOp) -> Node:
-    if isinstance(node, Line):
+    if isinstance(node, IndexedNode):
         return Rows(node, op)
     return Chunked(node, _AWAITED_TOGETHER, _Apply(op), op.indexed, True) if op.reads_ahead else Each(node, op)
 
 
 def batched(node: Node, size: int, drop_last: bool) -> Node:
-    if isinstance(node, Line) and node.exact:
+    if isinstance(node, IndexedNode) and node.is_dense:
         return Batches(node, size, drop_last)
     return Chunked(node, size, _Collate(size if drop_last else 1))
 
 
 def repeated(node: Node, times: int | None) -> Node:
-    return Repeat(node, max(times, 0)) if isinstance(node, Line) and times is not None else Laps((node,), times)
+    return Repeat(node, max(times, 0)) if isinstance(node, IndexedNode) and times is not None else Laps((node,), times)
 
 
-def _lines(nodes: Sequence[Node]) -> tuple[Line, ...] | None:
-    lines = tuple(node for node in nodes if isinstance(node, Line))
+def _lines(nodes: Sequence[Node]) -> tuple[IndexedNode, ...] | None:
+    lines = tuple(node for node in nodes if isinstance(node, IndexedNode))
     return lines if len(lines) == len(nodes) else None
 
 
@@ -78,7 +78,9 @@ def concatenated(nodes: Sequence[Node]) -> Node:
     return Concat(lines) if (lines := _lines(nodes)) else Laps(tuple(nodes), 1)
 
 
-def interleaved(nodes: Sequence[Node], weights: tuple[float, ...] | None, strategy: str, draws: Shuffle | None) -> Node:
+def interleaved(
+    nodes: Sequence[Node], weights: tuple[float, ...] | None, strategy: str, draws: ShuffleOptions | None
+) -> Node:
     lines = _lines(nodes)
     return Mix(lines, weights, strategy, draws) if lines else Alternate(tuple(nodes), weights, strategy, draws)
 
@@ -86,17 +88,20 @@ def interleaved(nodes: Sequence[Node], weights: tuple[float, ...] | None, strate
 def bound(node: Node, rank: int, world_size: int, remainder: Remainder) -> Node:
     if _per_row(node):
         return _under(node, bound(node.inputs[0], rank, world_size, remainder))
-    return (Part if isinstance(node, Line) else Bound)(node, rank, world_size, remainder)  # type: ignore[arg-type]
+    return (Part if isinstance(node, IndexedNode) else Bound)(node, rank, world_size, remainder)  # type: ignore[arg-type]
 
 
-def shuffled(node: Node, shuffle: Shuffle) -> Node:
+def shuffled(node: Node, shuffle: ShuffleOptions) -> Node:
     def each(children: Sequence[Node]) -> tuple[Any, ...]:
         """The buffer is shared among the sources."""
         size = max(1, shuffle.buffer_size // max(len(children), 1))
         seeds = (derive_key(shuffle.seed, number) >> 11 for number in range(len(children)))
-        return tuple(shuffled(c, Shuffle(seed, size, shuffle.chosen)) for c, seed in zip(children, seeds, strict=True))
+        return tuple(
+            shuffled(c, ShuffleOptions(seed, size, shuffle.seed_is_explicit))
+            for c, seed in zip(children, seeds, strict=True)
+        )
 
-    if isinstance(node, Shuffled | Slice | Uncounted | SkipPast):
+    if isinstance(node, Shuffled | Slice | ByteRangeShards | SkipPast):
         return replace(node, shuffle=shuffle)
     if _per_row(node) or isinstance(node, Repeat | Part) or (isinstance(node, Bound) and not node.fixed):
         return _under(node, shuffled(node.inputs[0], shuffle))
@@ -104,7 +109,7 @@ def shuffled(node: Node, shuffle: Shuffle) -> Node:
         return replace(node, children=each(node.children))
     if isinstance(node, Concat) and node.children:
         return Mix(each(node.children), None, BLEND, shuffle)
-    if isinstance(node, Line):
+    if isinstance(node, IndexedNode):
         return Shuffled(node, shuffle)
     if isinstance(node, Laps):
         return Alternate(each(node.children), None, _WITHOUT_REPLACEMENT, shuffle)
@@ -119,13 +124,13 @@ def sliced(node: Node, start: int, stop: int) -> Node:
     """Rows `start` to `stop` of a lone reader's first epoch: the same records in every epoch and on any topology."""
     if _per_row(node):
         return _under(node, sliced(node.inputs[0], start, stop))
-    if isinstance(node, Line):
+    if isinstance(node, IndexedNode):
         return Slice(node, start, stop)
     if node.endless and not start and stop < END:
-        if isinstance(node, Laps) and node.times is None and isinstance(node.children[0], Line):
+        if isinstance(node, Laps) and node.times is None and isinstance(node.children[0], IndexedNode):
             return Cycle(node.children[0], stop)
         return Rationed(node, stop)
-    if stop == END and (isinstance(node, Uncounted) or (isinstance(node, Filter) and not node.indexed)):
+    if stop == END and (isinstance(node, ByteRangeShards) or (isinstance(node, Filter) and not node.indexed)):
         return SkipPast(node, start)
     return _varying(Dealt(node, start, stop))
 
@@ -134,7 +139,7 @@ def collates(node: Node) -> bool:
     return isinstance(node, Batches) or (isinstance(node, Chunked) and isinstance(node.convert, _Collate))
 
 
-def _inherited_shuffle(node: Node) -> Shuffle | None:
+def _inherited_shuffle(node: Node) -> ShuffleOptions | None:
     """The shuffle below a step that fixes its order, with a buffer of about as many records."""
     if not (shuffles := node.shuffles()):
         return None
@@ -152,14 +157,14 @@ def sharded(node: Node, parts: int, index: int) -> Node:
     """The same records in every epoch."""
     if _per_row(node) or (isinstance(node, Filter) and not node.indexed):
         return _under(node, sharded(node.inputs[0], parts, index))
-    if isinstance(node, Line):
+    if isinstance(node, IndexedNode):
         return Slice(node, parts=(parts, index))
     if any(isinstance(step, Bound) for step in node.walk()):  # or its parts would depend on the number of workers
         node = Dealt(node, 0, END)
     return _varying(Bound(node, index, parts, "keep", True))
 
 
-def _selected(stretch: Stretch) -> Line:
+def _selected(stretch: NodeRead) -> IndexedNode:
     """The records of a read as a line of their own, in which the shuffles follow the epoch again."""
     line, context, scope, start, stop = stretch
     if start >= stop:
@@ -171,8 +176,8 @@ def _selected(stretch: Stretch) -> Line:
         if (start, stop) == scope:  # then no seed has a say, and ranks with different ones agree
             return replace(line, kept=line.scattered(context)[0].between(*scope))
         return replace(line, kept=line.order(context, scope)[0].select(start - scope[0], stop - scope[0]))
-    if isinstance(line, Piecewise):
-        parts = tuple(map(_selected, line.stretches(context, scope, start, stop)))
+    if isinstance(line, Rearranged):
+        parts = tuple(map(_selected, line.input_reads(context, scope, start, stop)))
         return parts[0] if len(parts) == 1 else Concat(parts)
     if isinstance(line, Mix) and line.shuffle:
         supplies = line.supplies(context, scope, start, stop)
@@ -181,16 +186,16 @@ def _selected(stretch: Stretch) -> Line:
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Piecewise):
+class Slice(Rearranged):
     """`take` and `skip`, or with `parts`, `shard`. `shuffle` is one that came after."""
 
     label = "slice"
-    child: Line
+    child: IndexedNode
     start: int = 0
     stop: int = END
     parts: tuple[int, int] | None = None
-    shuffle: Shuffle | None = None
-    _free: list[Line] = field(default_factory=list, init=False, repr=False)
+    shuffle: ShuffleOptions | None = None
+    _free: list[IndexedNode] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
         bounds = self.parts or (self.start, None if self.stop == END else self.stop)
@@ -206,24 +211,24 @@ class Slice(Piecewise):
         _, start, stop = self._source(session)
         return max(self.child.length(session, min(stop, start + limit)) - start, 0)
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         session = context.session
         source, first, end = self._source(session)
         lone_first_pass = context.epoch == (0,) and (scope == WHOLE or scope == (0, self.length(session, scope[1] + 1)))
         if not self.shuffle and (lone_first_pass or not self.child.shuffles()):
             if first + start < (end := min(end, first + stop)):
-                yield Stretch(self.child, context.frozen(), source, first + start, end)
+                yield NodeRead(self.child, context.frozen(), source, first + start, end)
             return
         if not self._free:
-            line = _selected(Stretch(self.child, context.frozen(), source, first, first + self.length(session)))
+            line = _selected(NodeRead(self.child, context.frozen(), source, first, first + self.length(session)))
             fixed = any(isinstance(step, Excerpt) and step.shuffles() for step in line.walk())
             shuffle = self.shuffle or (_inherited_shuffle(self.child) if fixed else None)
-            self._free.append(cast(Line, shuffled(line, shuffle)) if shuffle else line)
-        yield Stretch(self._free[0], context, scope, start, stop)
+            self._free.append(cast(IndexedNode, shuffled(line, shuffle)) if shuffle else line)
+        yield NodeRead(self._free[0], context, scope, start, stop)
 
 
 def _identity(item: Any) -> tuple[str, int]:
-    return (item.error.shard, item.offset) if isinstance(item, Damage) else (item[4].url, item[3])
+    return (item.error.shard, item.offset) if isinstance(item, CorruptRecord) else (item.shard.url, item.offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,9 +236,9 @@ class SkipPast(Node):
     """`skip` where rows cannot be counted ahead. Each reader goes through the skipped rows once to find the rest."""
 
     label = "skip"
-    child: Uncounted | Filter
+    child: ByteRangeShards | Filter
     count: int
-    shuffle: Shuffle | None = None
+    shuffle: ShuffleOptions | None = None
     _rest: list[Node] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
@@ -241,7 +246,7 @@ class SkipPast(Node):
 
     def _find_rest(self, context: Context) -> Node:
         child = self.child
-        if isinstance(child, Uncounted):
+        if isinstance(child, ByteRangeShards):
             skipped = set(map(_identity, islice(child.stream(context, Consumer(), None).rows, self.count)))
             return Filter(child, _NotAmong(skipped), False)
         stream = child.stream(context, Consumer(), None)
@@ -251,12 +256,12 @@ class SkipPast(Node):
         below = child.child
         while isinstance(below, Each) and not below.op.skips:
             below = below.child
-        gaps = isinstance(below, Line | Each)
-        return child.over(sliced(child.child, stream.position()[1] + context.tally.skipped * gaps, END))
+        gaps = isinstance(below, IndexedNode | Each)
+        return child.with_inputs(sliced(child.child, stream.position()[1] + context.error_budget.skipped * gaps, END))
 
     def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
         if not self._rest:
-            rest = self._find_rest(replace(context.frozen(), tally=Tally(quiet=True)))
+            rest = self._find_rest(replace(context.frozen(), error_budget=ErrorBudget(quiet=True)))
             self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
         return self._rest[0].stream(context, consumer, position)
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError, warn
-from hf_shardsafe.pipeline.node import END, Consumer, Node, RowOp, Shuffle, Stream
+from hf_shardsafe.pipeline.node import END, Consumer, Node, RowOp, ShuffleOptions, Stream
 from hf_shardsafe.pipeline.rows import chunks, to_columns
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import even_part
@@ -106,7 +106,7 @@ class Windows(Chunked):
 
     label = "windows"
     convert: Callable[[Context, list[Row], int], Iterable[Row]] = _unchanged
-    shuffle: Shuffle | None = None
+    shuffle: ShuffleOptions | None = None
     #: For rows that a shuffle has already ordered for the first epoch.
     later_epochs_only: bool = False
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.formats.base import Batch, Parsing, no_field
+from hf_shardsafe.formats.base import Batch, ParseOptions, no_field
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import END, Line, Node
+from hf_shardsafe.pipeline.node import END, IndexedNode, Node
 from hf_shardsafe.plan.runs import Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
 from hf_shardsafe.reader.by_index import read_shard, read_span
@@ -27,10 +27,10 @@ def catalogs(node: Node) -> list[Catalog]:
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Line):
+class IndexedShards(IndexedNode):
     label = "records"
     catalog: Catalog
-    parsing: Parsing
+    parsing: ParseOptions
 
     def length(self, session: Session, limit: int = END) -> int:
         if limit <= _NEAR_THE_START and not self.catalog.counted:

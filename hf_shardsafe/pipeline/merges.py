@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.pipeline.node import END, Consumer, Node, Shuffle, Stream
+from hf_shardsafe.pipeline.node import END, Consumer, Node, ShuffleOptions, Stream
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.reader.context import Context
 
@@ -84,7 +84,7 @@ class Alternate(Node):
     children: tuple[Node, ...]
     probabilities: tuple[float, ...] | None
     strategy: str
-    shuffle: Shuffle | None
+    shuffle: ShuffleOptions | None
 
     def settings(self) -> list[object]:
         return [self.probabilities, self.strategy]

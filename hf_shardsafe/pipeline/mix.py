@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from hf_shardsafe.pipeline.node import END, Line, Shuffle
-from hf_shardsafe.pipeline.pieces import Stretch, cycled
+from hf_shardsafe.pipeline.node import END, IndexedNode, ShuffleOptions
+from hf_shardsafe.pipeline.pieces import NodeRead, cycled
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.mixture import Mixture
 from hf_shardsafe.plan.runs import Span
@@ -20,14 +20,14 @@ BLEND = "blend"
 
 
 @dataclass(frozen=True, eq=False)
-class Mix(Line):
+class Mix(IndexedNode):
     """With no `shuffle`, the sources take turns."""
 
     label = "interleave"
-    children: tuple[Line, ...]
+    children: tuple[IndexedNode, ...]
     probabilities: tuple[float, ...] | None
     strategy: str
-    shuffle: Shuffle | None
+    shuffle: ShuffleOptions | None
     _mixture: list[Mixture] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
@@ -48,7 +48,7 @@ class Mix(Line):
     def _key(self, context: Context) -> int | None:
         return derive_key(self.shuffle.seed, context.epoch) if self.shuffle else None
 
-    def supplies(self, context: Context, scope: Span, start: int, stop: int) -> list[Iterator[Stretch]]:
+    def supplies(self, context: Context, scope: Span, start: int, stop: int) -> list[Iterator[NodeRead]]:
         """What each source contributes to a read."""
         scope, stop = self.concrete(context.session, scope, stop)
         mixture, key = self.mixture(context.session), self._key(context)
@@ -60,7 +60,7 @@ class Mix(Line):
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
         supplies = self.supplies(context, scope, start, stop)
-        sources = [chain.from_iterable(map(Stretch.open, supply)) for supply in supplies]
+        sources = [chain.from_iterable(map(NodeRead.open, supply)) for supply in supplies]
         scope, stop = self.concrete(context.session, scope, stop)
         draws = self.mixture(context.session).draws(scope, start, stop, self._key(context))
         return (next(sources[source]) for source in draws)

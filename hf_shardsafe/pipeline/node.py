@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from hf_shardsafe.plan.runs import Span
 from hf_shardsafe.plan.schedule import Read, Remainder, Schedule, Topology
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.error_policy import Tally
+from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.session import Session
 
 #: Past the end of any line. It lets a lone reader start without knowing the length.
@@ -49,12 +49,12 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shuffle:
-    """`chosen` is False for a seed that the user left open."""
+class ShuffleOptions:
+    """`seed_is_explicit` is False for a seed that the user left open."""
 
     seed: int
     buffer_size: int
-    chosen: bool = True
+    seed_is_explicit: bool = True
 
 
 class RowOp(ABC):
@@ -63,7 +63,7 @@ class RowOp(ABC):
     #: Whether a row's result depends on its position, which keeps reordering steps from moving below it.
     indexed = False
     #: Whether it only moves values about, so that it does not matter in what form they were decoded.
-    blind = False
+    ignores_values = False
     reads_ahead = False
     skips = False
 
@@ -93,12 +93,12 @@ class Node(ABC):
         for node in self.inputs:
             yield from node.walk()
 
-    def rebuilt(self, change: Callable[[Any], Any]) -> Any:
+    def map_tree(self, change: Callable[[Any], Any]) -> Any:
         """The tree with `change` applied to every step, in the order of `walk`."""
         node = change(self)
-        return node.over(*(child.rebuilt(change) for child in node.inputs))
+        return node.with_inputs(*(child.map_tree(change) for child in node.inputs))
 
-    def over(self: N, *inputs: Node) -> N:
+    def with_inputs(self: N, *inputs: Node) -> N:
         """The same step on other inputs."""
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
@@ -115,7 +115,7 @@ class Node(ABC):
         parts = [*inputs, *map(str, self.settings())]
         return f"{self.label}({', '.join(parts)})" if parts else self.label
 
-    def shuffles(self) -> list[Shuffle]:
+    def shuffles(self) -> list[ShuffleOptions]:
         return [shuffle for node in self.walk() if (shuffle := getattr(node, "shuffle", None))]
 
     def reseeded(self: N, seeds: list[int]) -> N:
@@ -127,12 +127,12 @@ class Node(ABC):
             shuffle = getattr(node, "shuffle", None)
             return replace(node, shuffle=replace(shuffle, seed=next(supply))) if shuffle else node
 
-        tree: N = self.rebuilt(change)
+        tree: N = self.map_tree(change)
         return tree
 
 
 @dataclass(frozen=True, eq=False)
-class Line(Node):
+class IndexedNode(Node):
     @abstractmethod
     def length(self, session: Session, limit: int = END) -> int:
         """The number of positions, or `limit` if there are more. A small limit avoids a scan."""
@@ -145,7 +145,7 @@ class Line(Node):
         """
 
     @property
-    def exact(self) -> bool:
+    def is_dense(self) -> bool:
         """Whether every position gives a row."""
         return not any(getattr(getattr(node, "op", None), "skips", False) for node in self.walk())
 
@@ -178,7 +178,9 @@ class Line(Node):
                 share = schedule.share(consumer.rank, consumer.worker)
                 spent = used - int(schedule.delivered(consumer.rank)[consumer.worker])
                 spare = [Read(share, share[0] + spent, share[1]), Read(WHOLE, max(spent - share[1] + share[0], 0), END)]
-                for row in self.read(replace(context, tally=Tally(quiet=True)), [r for r in spare if r.start < r.stop]):
+                for row in self.read(
+                    replace(context, error_budget=ErrorBudget(quiet=True)), [r for r in spare if r.start < r.stop]
+                ):
                     used += 1
                     if row is not None:
                         missing -= 1

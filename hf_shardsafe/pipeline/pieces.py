@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from hf_shardsafe.pipeline.node import END, WHOLE, Line
+from hf_shardsafe.pipeline.node import END, WHOLE, IndexedNode
 from hf_shardsafe.plan.runs import Span, even_part
 from hf_shardsafe.plan.schedule import Remainder, padding, quota
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 
 
-class Stretch(NamedTuple):
-    line: Line
+class NodeRead(NamedTuple):
+    line: IndexedNode
     context: Context
     scope: Span
     start: int
@@ -26,13 +26,15 @@ class Stretch(NamedTuple):
         return self.line.open(self.context, self.scope, self.start, self.stop)
 
 
-def overlap(line: Line, context: Context, first: int, length: int, scope: Span, start: int, stop: int) -> list[Stretch]:
+def overlap(
+    line: IndexedNode, context: Context, first: int, length: int, scope: Span, start: int, stop: int
+) -> list[NodeRead]:
     """The part of a read that falls on `line`, which occupies `length` positions from `first`."""
     low, high, start, stop = (min(max(edge - first, 0), length) for edge in (*scope, start, stop))
-    return [Stretch(line, context, (low, high), start, stop)] if start < stop else []
+    return [NodeRead(line, context, (low, high), start, stop)] if start < stop else []
 
 
-def cycled(line: Line, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+def cycled(line: IndexedNode, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
     """A read of `line` repeated without end."""
     length = line.length(context.session)
     for lap in range(start // length, -(-stop // length)) if start < stop else ():
@@ -40,21 +42,21 @@ def cycled(line: Line, context: Context, scope: Span, start: int, stop: int) -> 
 
 
 @dataclass(frozen=True, eq=False)
-class Piecewise(Line):
+class Rearranged(IndexedNode):
     @abstractmethod
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]: ...
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]: ...
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
-        stretches = self.stretches(context, scope, start, stop)
-        opened = [stretch.open() for stretch in islice(stretches, 1)]  # at once, so that prefetching begins
-        return chain(*opened, chain.from_iterable(stretch.open() for stretch in stretches))
+        input_reads = self.input_reads(context, scope, start, stop)
+        opened = [stretch.open() for stretch in islice(input_reads, 1)]  # at once, so that prefetching begins
+        return chain(*opened, chain.from_iterable(stretch.open() for stretch in input_reads))
 
 
 @dataclass(frozen=True, eq=False)
-class Excerpt(Piecewise):
+class Excerpt(Rearranged):
     """Positions of the child, in the order that it has in one epoch and scope."""
 
-    child: Line
+    child: IndexedNode
     epoch: tuple[int, ...]
     scope: Span
     start: int
@@ -63,15 +65,15 @@ class Excerpt(Piecewise):
     def length(self, session: Session, limit: int = END) -> int:
         return min(self.stop - self.start, limit)
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         if (start := self.start + start) < (stop := min(self.start + stop, self.stop)):
-            yield Stretch(self.child, replace(context, epoch=self.epoch), self.scope, start, stop)
+            yield NodeRead(self.child, replace(context, epoch=self.epoch), self.scope, start, stop)
 
 
 @dataclass(frozen=True, eq=False)
-class Concat(Piecewise):
+class Concat(Rearranged):
     label = "concatenate"
-    children: tuple[Line, ...]
+    children: tuple[IndexedNode, ...]
 
     def length(self, session: Session, limit: int = END) -> int:
         total = 0
@@ -85,7 +87,7 @@ class Concat(Piecewise):
             return islice(chain.from_iterable(child.open(context, WHOLE, 0, stop) for child in self.children), stop)
         return super().open(context, scope, start, stop)
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         first = 0
         for child in self.children:
             if first < stop:
@@ -94,11 +96,11 @@ class Concat(Piecewise):
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Piecewise):
+class Repeat(Rearranged):
     """Each reader repeats its own share, so that ranks do not see the same record in the same step."""
 
     label = "repeat"
-    child: Line
+    child: IndexedNode
     times: int
 
     def settings(self) -> list[object]:
@@ -113,22 +115,22 @@ class Repeat(Piecewise):
             return islice(chain.from_iterable(laps), stop)
         return super().open(context, scope, start, stop)
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         (low, high), stop = self.concrete(context.session, scope, stop)
         first = low
         for lap in range(self.times):  # by Hermite's identity, these shares add up to the scope
             a, b = (low + lap) // self.times, (high + lap) // self.times
             if (begin := max(start - first, 0) + a) < (end := min(stop - first + a, b)):
-                yield Stretch(self.child, context.lap(lap), (a, b), begin, end)
+                yield NodeRead(self.child, context.lap(lap), (a, b), begin, end)
             first += b - a
 
 
 @dataclass(frozen=True, eq=False)
-class Cycle(Piecewise):
+class Cycle(Rearranged):
     """The first `count` positions of an endless repeat."""
 
     label = "cycle"
-    child: Line
+    child: IndexedNode
     count: int
 
     def settings(self) -> list[object]:
@@ -137,17 +139,17 @@ class Cycle(Piecewise):
     def length(self, session: Session, limit: int = END) -> int:
         return min(self.count, limit) if self.child.length(session, 1) else 0
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         stop = min(stop, self.length(context.session))
         yield from cycled(self.child, context, (scope[0], END if scope[1] >= self.count else scope[1]), start, stop)
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Piecewise):
+class Part(Rearranged):
     """One rank's share as a line of its own, for the steps that count rows after a split."""
 
     label = "split"
-    child: Line
+    child: IndexedNode
     rank: int
     world_size: int
     remainder: Remainder
@@ -158,12 +160,12 @@ class Part(Piecewise):
     def length(self, session: Session, limit: int = END) -> int:
         return min(quota(self.child.length(session), self.world_size, self.rank, self.remainder), limit)
 
-    def stretches(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Stretch]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         total, size = self.child.length(context.session), self.length(context.session)
         first, end = even_part(total, self.world_size, self.rank)
         stop = min(stop, size)
         share = first + scope[0], end if scope[1] >= size else min(first + scope[1], end)
         if first + start < min(first + stop, end):
-            yield Stretch(self.child, context, share, first + start, min(first + stop, end))
+            yield NodeRead(self.child, context, share, first + start, min(first + stop, end))
         if start < stop and first + stop > end:
-            yield Stretch(self.child, context, *padding(total, self.world_size, self.rank))
+            yield NodeRead(self.child, context, *padding(total, self.world_size, self.rank))

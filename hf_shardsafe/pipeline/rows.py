@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from hf_shardsafe.pipeline.node import END, WHOLE, Line, RowOp
+from hf_shardsafe.pipeline.node import END, WHOLE, IndexedNode, RowOp
 from hf_shardsafe.plan.runs import Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
@@ -26,8 +26,8 @@ def chunks(items: Iterator[Any], size: int | None) -> Iterator[list[Any]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Line):
-    child: Line
+class Rows(IndexedNode):
+    child: IndexedNode
     op: RowOp
 
     def length(self, session: Session, limit: int = END) -> int:
@@ -38,9 +38,9 @@ class Rows(Line):
 
 
 @dataclass(frozen=True, eq=False)
-class Batches(Line):
+class Batches(IndexedNode):
     label = "batch"
-    child: Line
+    child: IndexedNode
     size: int
     drop_last: bool
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.pipeline.indexed_shards import Source, catalogs
-from hf_shardsafe.pipeline.node import END, WHOLE, Line, Shuffle
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards, catalogs
+from hf_shardsafe.pipeline.node import END, WHOLE, IndexedNode, ShuffleOptions
 from hf_shardsafe.pipeline.pieces import Excerpt
 from hf_shardsafe.pipeline.rows import Rows
 from hf_shardsafe.plan.hashing import derive_key
@@ -29,9 +29,9 @@ _WINDOWS_LOCATED = 64  # at a time, which bounds the offsets in memory
 _Stage = tuple[Group, range, Iterator[list[Any]]]
 
 
-def _blocks(line: Line, session: Session) -> tuple[Runs, bool]:
+def _blocks(line: IndexedNode, session: Session) -> tuple[Runs, bool]:
     """What a shuffle moves, and whether single records are cheap to seek to."""
-    if isinstance(line, Source):
+    if isinstance(line, IndexedShards):
         return line.blocks(session)
     if isinstance(line, Rows):
         return _blocks(line.child, session)
@@ -45,12 +45,12 @@ def _blocks(line: Line, session: Session) -> tuple[Runs, bool]:
 
 
 @dataclass(frozen=True, eq=False)
-class Shuffled(Line):
+class Shuffled(IndexedNode):
     """With `kept`, only those runs of the child, which is how a slice of a shuffle is shuffled anew each epoch."""
 
     label = "shuffle"
-    child: Line
-    shuffle: Shuffle
+    child: IndexedNode
+    shuffle: ShuffleOptions
     kept: Runs | None = None
     _latest: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -96,7 +96,7 @@ class Shuffled(Line):
                     yield in_turn((child.open(below, WHOLE, r, r + 1) for r in records), _FETCHES_AHEAD)
             return
         remote = any(catalog.remote for catalog in catalogs(self))
-        if seekable and isinstance(child, Source) and child.catalog.form.parses_joined and not remote:
+        if seekable and isinstance(child, IndexedShards) and child.catalog.shard_format.parses_joined and not remote:
             stages = self._gathered(below, child, work)
         else:
             stages = (self._by_lane(below, *stage) for stage in work)
@@ -134,7 +134,9 @@ class Shuffled(Line):
         slices = (zip(lanes, group.edges(window), group.edges(window + 1), strict=True) for window in windows)
         return group, windows, (list(islice(lane, b - a)) for lane, a, b in chain.from_iterable(slices))
 
-    def _gathered(self, context: Context, source: Source, work: Iterator[tuple[Group, range]]) -> Iterator[_Stage]:
+    def _gathered(
+        self, context: Context, source: IndexedShards, work: Iterator[tuple[Group, range]]
+    ) -> Iterator[_Stage]:
         gatherer = Gatherer(context, source.catalog, source.parsing)
         ends, counts = source.catalog.ends(context.session), source.catalog.counts(context.session)
         for group, windows in work:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hf_shardsafe.formats.base import Record
-from hf_shardsafe.pipeline.indexed_shards import Source
-from hf_shardsafe.pipeline.node import END, WHOLE, Line
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.node import END, WHOLE, IndexedNode
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import Span
 from hf_shardsafe.reader.context import Context
@@ -18,11 +18,11 @@ from hf_shardsafe.storage.session import Session
 
 
 @dataclass(frozen=True, eq=False)
-class TokenBlocks(Line):
+class TokenBlocks(IndexedNode):
     """The child's catalog measures each record in tokens."""
 
     label = "token_blocks"
-    child: Source
+    child: IndexedShards
     column: str
     block_size: int
     tokens: Callable[[Record], Any]
@@ -49,7 +49,7 @@ class TokenBlocks(Line):
         token -= int(ends[number])
         record, page = int(catalog.ends(session)[number] - catalog.counts(session)[number]), 0
         while True:
-            passed = np.concatenate([[0], catalog.page(session, number, page).marks.cumsum(dtype=np.int64)])
+            passed = np.concatenate([[0], catalog.page(session, number, page).key_checksums.cumsum(dtype=np.int64)])
             if token < passed[-1]:
                 index = int(passed.searchsorted(token, "right")) - 1
                 return record + index, token - int(passed[index])

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TypeVar
 
-from hf_shardsafe.formats.base import Batch, Damage, Parsing
+from hf_shardsafe.formats.base import Batch, ParseOptions
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.plan.byte_ranges import WHOLE, Piece
+from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.shard import File
@@ -20,41 +20,37 @@ T = TypeVar("T")
 Place = tuple[int, int]
 
 
-def offset_of(item: object) -> int:
-    return item.offset if isinstance(item, Damage) else int(item[3])  # type: ignore[index]
-
-
 def _glance(context: Context, catalog: Catalog, number: int, question: object, look: Callable[[File], T]) -> T:
     """Neighbouring lanes ask the same questions of a shard."""
 
     def answer() -> T:
-        with closing(context.session.open(catalog.shards[number], catalog.access)) as file:
+        with closing(context.session.open(catalog.shards[number], catalog.storage)) as file:
             return look(file)
 
     return context.session.once((catalog, number, question), answer)
 
 
-def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, parsing: Parsing) -> int | None:
-    size = context.session.probe(catalog.shards[number], catalog.access).size or 0
-    offset = max(1, size * fraction // WHOLE)
-    return _glance(context, catalog, number, offset, lambda file: catalog.form.boundary(file, offset, parsing))
+def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, parsing: ParseOptions) -> int | None:
+    size = context.session.probe(catalog.shards[number], catalog.storage).size or 0
+    offset = max(1, size * fraction // WHOLE_SHARD)
+    return _glance(context, catalog, number, offset, lambda file: catalog.shard_format.boundary(file, offset, parsing))
 
 
-def read_piece(
-    context: Context, catalog: Catalog, piece: Piece, after: Place | None, parsing: Parsing
+def read_byte_range(
+    context: Context, catalog: Catalog, piece: ByteRange, after: Place | None, parsing: ParseOptions
 ) -> Iterator[list[tuple[Place, object]]]:
     """The piece's records with their places, from the one that follows `after`."""
-    session, form, shard = context.session, catalog.form, catalog.shards[piece.shard]
+    session, shard_format, shard = context.session, catalog.shard_format, catalog.shards[piece.shard]
     start: int | None = 0
     stop, stride, codec = None, False, None
-    partial = piece.stop - piece.start < WHOLE
+    partial = piece.stop - piece.start < WHOLE_SHARD
     if partial or after:
-        codec = _glance(context, catalog, piece.shard, "codec", form.compression)
+        codec = _glance(context, catalog, piece.shard, "codec", shard_format.compression)
         stride = partial and bool(codec or not catalog.cuttable)
         if partial and not stride:
             if piece.start and not after:
                 start = _boundary(context, catalog, piece.shard, piece.start, parsing)
-            if piece.stop < WHOLE:
+            if piece.stop < WHOLE_SHARD:
                 stop = _boundary(context, catalog, piece.shard, piece.stop, parsing)
     if start is None or start == stop:
         return
@@ -64,13 +60,13 @@ def read_piece(
         cause = f"{shard.url} holds nested archives, so it cannot be cut by bytes and each of its readers reads it all."
         catalog.once.warn("nested", f"{cause} Run `hf-shardsafe index`.")
     start, number = after or (start, 0)
-    with closing(session.open(shard, catalog.access, context.pace(catalog.record_bytes), stop)) as raw:
-        codec = codec if partial or after else form.compression(raw)
+    with closing(session.open(shard, catalog.storage, context.read_ahead(catalog.record_bytes), stop)) as raw:
+        codec = codec if partial or after else shard_format.compression(raw)
         batch: Batch
-        for batch in form.read(
+        for batch in shard_format.read(
             InflatedFile(raw, codec) if codec else raw, start, stop, parsing, context.chunk(catalog.record_bytes)
         ):
-            placed = [((offset_of(item), index), item) for index, item in enumerate(batch, number)]
+            placed = [((item.offset, index), item) for index, item in enumerate(batch, number)]
             number += len(batch)
             if after:
                 placed, after = placed[1:], None

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from hf_shardsafe.errors import ShardError, StaleIndexError
-from hf_shardsafe.formats.base import Batch, Damage, MisalignedError, Parsing
+from hf_shardsafe.formats.base import Batch, CorruptRecord, MisalignedError, ParseOptions
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.entry import key_mark
+from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.reader.context import Context
 
 
@@ -21,16 +21,16 @@ def mention_inflating(catalog: Catalog, number: int) -> None:
     )
 
 
-def read_shard(context: Context, catalog: Catalog, number: int, parsing: Parsing) -> Iterator[Batch]:
+def read_shard(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
     """A whole shard, with no need of an index."""
-    with catalog.form.opened(
-        context.session.open(catalog.shards[number], catalog.access, context.pace(catalog.record_bytes))
+    with catalog.shard_format.opened(
+        context.session.open(catalog.shards[number], catalog.storage, context.read_ahead(catalog.record_bytes))
     ) as file:
-        yield from catalog.form.read(file, 0, None, parsing, context.chunk(catalog.record_bytes))
+        yield from catalog.shard_format.read(file, 0, None, parsing, context.chunk(catalog.record_bytes))
 
 
 def read_span(
-    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: Parsing
+    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: ParseOptions
 ) -> Iterator[Batch]:
     """Exactly `stop - first` items of a shard that is said to hold `total`."""
     if first or catalog.has_offsets(number):
@@ -60,10 +60,10 @@ def _aligned(
     session, marked = context.session, catalog.entry(context.session, number).marked
     places = (catalog.locate(session, number, record) for record in range(first, stop))
     place = next(places, None)
-    damage: Damage | None = None
-    unplaced: list[Damage] = []
+    damage: CorruptRecord | None = None
+    unplaced: list[CorruptRecord] = []
 
-    def lost_before(offset: float) -> Iterator[Damage]:
+    def lost_before(offset: float) -> Iterator[CorruptRecord]:
         nonlocal place
         while place and place[0] < offset:
             if damage is None:
@@ -77,28 +77,28 @@ def _aligned(
             yield held
         held = []
         for item in batch:
-            if isinstance(item, Damage):
+            if isinstance(item, CorruptRecord):
                 unplaced.append(damage := item)
                 continue
-            held += lost_before(item[3])
-            if place and place[0] == item[3] and (not marked or place[1] == key_mark(item[0])):
+            held += lost_before(item.offset)
+            if place and place[0] == item.offset and (not marked or place[1] == checksum_key(item.key)):
                 held.append(item)
                 place = next(places, None)
             elif damage is None:
-                raise catalog.stale(number, f"the record at offset {item[3]} is not the one that was indexed")
+                raise catalog.stale(number, f"the record at offset {item.offset} is not the one that was indexed")
         if not place:  # the end is checked before the last records are given
             rest = [item for later in batches for item in later]
-            if not all(isinstance(item, Damage) for item in rest):
+            if not all(isinstance(item, CorruptRecord) for item in rest):
                 raise catalog.stale(number, "it has more records")
             unplaced += rest
     held += lost_before(float("inf"))
     for item in unplaced:  # such as a checksum that fails after the last record
-        context.tally.mention(item.error)
+        context.error_budget.mention(item.error)
     yield held
 
 
 def _by_offset(
-    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: Parsing
+    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: ParseOptions
 ) -> Iterator[Batch]:
     session, shard = context.session, catalog.shards[number]
     entry = catalog.entry(session, number)
@@ -111,16 +111,16 @@ def _by_offset(
     if entry.compression and (first or end):
         mention_inflating(catalog, number)
     limit = entry.size if entry.compression or end is None else end
-    with closing(session.open(shard, catalog.access, context.pace(catalog.record_bytes), limit)) as raw:
+    with closing(session.open(shard, catalog.storage, context.read_ahead(catalog.record_bytes), limit)) as raw:
         file = InflatedFile(raw, entry.compression) if entry.compression else raw
         try:
             for index, batch in enumerate(
-                catalog.form.read(file, start, end, parsing, context.chunk(catalog.record_bytes))
+                catalog.shard_format.read(file, start, end, parsing, context.chunk(catalog.record_bytes))
             ):
                 if not index:
                     if raw.size not in (None, entry.size):
                         raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}")
-                    if entry.marked and not parsing.skip and key_mark(batch[0][0]) != mark:
+                    if entry.marked and not parsing.skip and checksum_key(batch[0].key) != mark:
                         raise catalog.stale(number, f"record {first} has another key")
                 yield batch
         except ShardError as error:

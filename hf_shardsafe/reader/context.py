@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
-from hf_shardsafe.reader.error_policy import Tally
-from hf_shardsafe.storage.prefetch import ALONE, Pace
+from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.prefetch import FULL_READ_AHEAD, ReadAhead
 from hf_shardsafe.storage.session import Session
 
 _SMALL_RECORD_BYTES = 8 << 10
@@ -28,15 +28,15 @@ class Context:
     session: Session
     epoch: tuple[int, ...] = (0,)
     lane_records: int = 0
-    tally: Tally = field(default_factory=Tally)
+    error_budget: ErrorBudget = field(default_factory=ErrorBudget)
 
-    def pace(self, record_bytes: int) -> Pace:
+    def read_ahead(self, record_bytes: int) -> ReadAhead:
         """A lane keeps its part of the next window in flight while the current one is consumed."""
         if not self.lane_records:
-            return ALONE
+            return FULL_READ_AHEAD
         part = self.lane_records * record_bytes
-        length = min(max(part * 2 // 3, _LANE_CHUNK_BYTES), ALONE.longest)
-        return Pace(length, length, 1 if 2 * part <= length else 2)
+        length = min(max(part * 2 // 3, _LANE_CHUNK_BYTES), FULL_READ_AHEAD.longest)
+        return ReadAhead(length, length, 1 if 2 * part <= length else 2)
 
     def chunk(self, record_bytes: int) -> int:
         """Bytes to parse at a time. Every open span holds a chunk's records, so a lane takes what a window needs."""
@@ -67,4 +67,4 @@ def reading(epoch: int = 0) -> Iterator[Context]:
     with Session() as session:
         context = Context(session, (epoch,))
         yield context
-        context.tally.finish()
+        context.error_budget.finish()

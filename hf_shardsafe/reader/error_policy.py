@@ -10,7 +10,7 @@ _EARLY_SAMPLE = 1000
 _REPORTED_IN_FULL = 100
 
 
-class Tally:
+class ErrorBudget:
     """Counts what one consumer skips in one pass, and stops it when too much fails."""
 
     def __init__(self, *, quiet: bool = False) -> None:

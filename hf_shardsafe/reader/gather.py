@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, Parsing
+from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, ParseOptions, as_records
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.entry import Page, key_marks
+from hf_shardsafe.index.entry import Page, checksum_keys
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
@@ -40,7 +40,7 @@ def _writable_bytes(size: int) -> Any:
 class Gatherer:
     """Serves one pass, and gives up on it if more than a few bunches have to be read twice."""
 
-    def __init__(self, context: Context, catalog: Catalog, parsing: Parsing) -> None:
+    def __init__(self, context: Context, catalog: Catalog, parsing: ParseOptions) -> None:
         self._context, self._catalog, self._parsing = context, catalog, parsing
         self._buffer: Any = b""
         self._credit = 0
@@ -95,7 +95,7 @@ class Gatherer:
 
     def _parse(self, files: list[LocalFile], index: Page, first: Integers, stop: Integers) -> Batch | None:
         """The records from `first` to `stop` in `index`, for each of the files."""
-        offsets, marks = index
+        offsets, key_checksums = index
         counts, starts = stop - first, offsets[first]
         sizes = offsets[stop] - starts
         ends = sizes.cumsum()
@@ -112,7 +112,7 @@ class Gatherer:
             at = end
         for file in files:
             file.check()
-        run = self._catalog.form.parse_joined(view[:size], self._parsing)
+        run = self._catalog.shard_format.parse_joined(view[:size], self._parsing)
         lanes = np.arange(len(files)).repeat(counts)
         places = np.arange(len(lanes)) + (stop - counts.cumsum())[lanes]
         found = offsets[places]
@@ -120,9 +120,9 @@ class Gatherer:
             run is None
             or run.offsets[-1] != size
             or not np.array_equal(run.offsets[:-1], found + (ends - sizes - starts)[lanes])
-            or key_marks(run.keys) != marks[places].tolist()
+            or checksum_keys(run.keys) != key_checksums[places].tolist()
         ):
             return None
         shards = chain.from_iterable(map(repeat, [file.shard for file in files], counts.tolist()))
         payloads = run.payloads(self._buffer, self._parsing)
-        return list(zip(run.keys, repeat(run.fields), payloads, found.tolist(), shards))
+        return list(as_records(zip(run.keys, repeat(run.fields), payloads, found.tolist(), shards)))

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import Damage, Format, Parsing, Record
+from hf_shardsafe.formats.base import CorruptRecord, Format, ParseOptions, Record
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access, Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 _SHARDS = 4
 _RECORDS = 32
@@ -36,41 +36,45 @@ class Sample:
     @property
     def record_bytes(self) -> int:
         """The mean size of the first shard's first records."""
-        offsets = [record[3] for record in self.records[:_FEWEST_RECORDS] if record[4] == self.records[0][4]]
+        offsets = [record.offset for record in self.records[:_FEWEST_RECORDS] if record.shard == self.records[0].shard]
         return (offsets[-1] - offsets[0]) // (len(offsets) - 1) if len(offsets) > 1 else 0
 
     @property
     def usual_fields(self) -> frozenset[str] | None:
-        common = Counter(frozenset(record[1]) for record in self.records).most_common(1)
+        common = Counter(frozenset(record.fields) for record in self.records).most_common(1)
         return common[0][0] if common else None
 
 
-def _look(session: Session, access: Access, shard: Shard, form: Format, parsing: Parsing, fewest: int) -> Sample:
-    sample, raw = Sample(), session.open(shard, access)
-    with form.opened(raw) as file:
+def _look(
+    session: Session, storage: StorageConfig, shard: Shard, shard_format: Format, parsing: ParseOptions, fewest: int
+) -> Sample:
+    sample, raw = Sample(), session.open(shard, storage)
+    with shard_format.opened(raw) as file:
         sample.heads = [hashlib.blake2b(raw.read(0, _HEAD_BYTES)).hexdigest()]
         sample.compressed = isinstance(file, InflatedFile)
         try:
-            for batch in form.read(file, 0, None, parsing, 1 << 13):
-                sample.records += [item for item in batch if not isinstance(item, Damage)]
+            for batch in shard_format.read(file, 0, None, parsing, 1 << 13):
+                sample.records += [item for item in batch if not isinstance(item, CorruptRecord)]
                 count = len(sample.records)
-                if count >= _RECORDS or (count >= fewest and sample.records[-1][3] >= _BYTES):
+                if count >= _RECORDS or (count >= fewest and sample.records[-1].offset >= _BYTES):
                     break
         except ShardError as error:
             sample.error = error
         # A server that states no length may hold any amount.
-        sample.sizes = [access.limits.remote_scan_bytes + 1 if raw.size is None else raw.size]
+        sample.sizes = [storage.limits.remote_scan_bytes + 1 if raw.size is None else raw.size]
     del sample.records[_RECORDS:]
     return sample
 
 
-def take_sample(session: Session, access: Access, shards: Sequence[Shard], form: Format, parsing: Parsing) -> Sample:
+def take_sample(
+    session: Session, storage: StorageConfig, shards: Sequence[Shard], shard_format: Format, parsing: ParseOptions
+) -> Sample:
     """Damage is left for the reader that owns it to report, unless there is nothing else to go by."""
     parsing = replace(parsing, unsorted=True)
     spread = sorted({turn * (len(shards) - 1) // (_SHARDS - 1) for turn in range(_SHARDS)}) if shards else []
 
     def look(number: int) -> Sample:
-        return _look(session, access, shards[number], form, parsing, 1 if number else _FEWEST_RECORDS)
+        return _look(session, storage, shards[number], shard_format, parsing, 1 if number else _FEWEST_RECORDS)
 
     looks = list(session.each(look, spread, parallel=not all(shards[number].is_local for number in spread)))
     heads = [head for one in looks for head in one.heads]

@@ -12,7 +12,7 @@ from isal.isal_zlib import crc32
 from hf_shardsafe.errors import Once
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.atomic import locked, write_atomically
-from hf_shardsafe.storage.shard import Access, Remote, Shard
+from hf_shardsafe.storage.shard import Remote, Shard, StorageConfig
 
 _PAGE = 1 << 20
 _LOCK_SECONDS = 10
@@ -22,19 +22,19 @@ _once = Once()
 class CachedRemote:
     """Keeps aligned pages, so that a differently shuffled epoch finds them too."""
 
-    def __init__(self, shard: Shard, remote: Remote, access: Access) -> None:
-        self.facts = remote.facts
+    def __init__(self, shard: Shard, remote: Remote, storage: StorageConfig) -> None:
+        self.metadata = remote.metadata
         self._shard, self._remote = shard, remote
-        self._folder, self._limit = Path(access.cache_dir, "pages"), access.shard_cache_bytes
+        self._folder, self._limit = Path(storage.cache_dir, "pages"), storage.shard_cache_bytes
 
     def fetch(self, start: int, stop: int) -> bytes:
         self._remote.probe()
-        version, stop = self._shard.version or self.facts.version, min(stop, self.facts.size or 0)
+        version, stop = self._shard.version or self.metadata.version, min(stop, self.metadata.size or 0)
         if version is None:
             _once.warn("version", f"{self._shard.url} has no ETag or date to tell its versions apart: not cached.")
         if version is None or start >= stop:
             return self._remote.fetch(start, stop)
-        name = digest(self._shard.url, self.facts.size, version)
+        name = digest(self._shard.url, self.metadata.size, version)
         numbers = range(start // _PAGE, -(-stop // _PAGE))
         pages = {number: self._load(f"{name}-{number}") for number in numbers}
         for missing, run in groupby(numbers, lambda number: not pages[number]):

@@ -11,22 +11,22 @@ import fsspec
 import fsspec.asyn
 
 from hf_shardsafe.errors import StorageError, redact
-from hf_shardsafe.storage.retry import Attempts, TransientError
-from hf_shardsafe.storage.shard import Access, Shard, protocol_of, traffic
+from hf_shardsafe.storage.retry import RetryPolicy, TransientError
+from hf_shardsafe.storage.shard import Shard, StorageConfig, protocol_of, traffic
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "xet_hash", "mtime", "LastModified", "created")
 _owner = os.getpid()
 
 
-def open_filesystem(url: str, access: Access) -> tuple[Any, str]:
+def open_filesystem(url: str, storage: StorageConfig) -> tuple[Any, str]:
     """fsspec keeps one instance per process and thread, so none that is returned has crossed a fork."""
     global _owner
     if _owner != os.getpid():
         _owner = os.getpid()
         fsspec.asyn.reset_lock()  # older releases keep the parent's event loop, whose thread is gone
     protocols = [protocol_of(hop) if "://" in hop or hop.count("/") else hop for hop in url.split("::")]
-    options = {protocol: access.options_for(protocol) for protocol in protocols[-1:]}
-    options.update({p: access.storage_options[p] for p in protocols[:-1] if p in access.storage_options})
+    options = {protocol: storage.options_for(protocol) for protocol in protocols[-1:]}
+    options.update({p: storage.storage_options[p] for p in protocols[:-1] if p in storage.storage_options})
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **(options if len(protocols) > 1 else options[protocols[0]]))
     except (ImportError, ValueError) as error:
@@ -43,18 +43,18 @@ def version_of(info: Mapping[str, Any]) -> str | None:
 
 
 class FsspecFile:
-    def __init__(self, shard: Shard, access: Access, stopped: threading.Event, opened: tuple[Any, str]) -> None:
-        self.facts = access.facts_of(shard)
-        self.facts.version = self.facts.version or shard.version
-        self._shard, self._limits, self._stopped = shard, access.limits, stopped
+    def __init__(self, shard: Shard, storage: StorageConfig, stopped: threading.Event, opened: tuple[Any, str]) -> None:
+        self.metadata = storage.metadata_of(shard)
+        self.metadata.version = self.metadata.version or shard.version
+        self._shard, self._limits, self._stopped = shard, storage.limits, stopped
         self._filesystem, self._path = opened
 
     def fetch(self, start: int, stop: int) -> bytes:
         self.probe()
-        stop = min(stop, self.facts.size or 0)
+        stop = min(stop, self.metadata.size or 0)
         if start >= stop:
             return b""
-        return Attempts(self._shard.url, self._limits, self._stopped).run(lambda: self._fetch(start, stop))
+        return RetryPolicy(self._shard.url, self._limits, self._stopped).run(lambda: self._fetch(start, stop))
 
     def _fetch(self, start: int, stop: int) -> bytes:
         try:
@@ -62,7 +62,7 @@ class FsspecFile:
         finally:
             self._inspect()  # after the read: file systems serve a replaced file's bytes without a word
         traffic.total += len(data)
-        if len(data) == self.facts.size:
+        if len(data) == self.metadata.size:
             return data[start:stop]
         if len(data) != stop - start:
             raise TransientError(f"got {len(data)} bytes in place of {stop - start}")
@@ -72,15 +72,15 @@ class FsspecFile:
         self._filesystem.invalidate_cache(self._path)
         info = self._filesystem.info(self._path)
         size, version = int(info["size"]), version_of(info)
-        if self.facts.size not in (None, size):
-            raise self._shard.changed("size", self.facts.size, size)
-        if self.facts.version and version and self.facts.version != version:
-            raise self._shard.changed("version", self.facts.version, version)
-        self.facts.size, self.facts.version = size, version
+        if self.metadata.size not in (None, size):
+            raise self._shard.changed("size", self.metadata.size, size)
+        if self.metadata.version and version and self.metadata.version != version:
+            raise self._shard.changed("version", self.metadata.version, version)
+        self.metadata.size, self.metadata.version = size, version
 
     def probe(self) -> None:
-        if self.facts.size is None:
-            Attempts(self._shard.url, self._limits, self._stopped).run(self._inspect)
+        if self.metadata.size is None:
+            RetryPolicy(self._shard.url, self._limits, self._stopped).run(self._inspect)
 
     def close(self) -> None:
         """The file system owns the connections."""

@@ -13,8 +13,8 @@ import urllib3
 from hf_shardsafe.errors import StorageError, redact, warn
 from hf_shardsafe.storage.http_client import HttpClient, basic_auth, finish
 from hf_shardsafe.storage.hub import hub_request
-from hf_shardsafe.storage.retry import Attempts, TransientError, status_error
-from hf_shardsafe.storage.shard import Access, Shard, protocol_of, traffic
+from hf_shardsafe.storage.retry import RetryPolicy, TransientError, status_error
+from hf_shardsafe.storage.shard import Shard, StorageConfig, protocol_of, traffic
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -30,8 +30,8 @@ class _Body:
     end: int | None
 
 
-def _plain_request(url: str, access: Access) -> tuple[str, dict[str, str]]:
-    options = access.options_for(protocol_of(url))
+def _plain_request(url: str, storage: StorageConfig) -> tuple[str, dict[str, str]]:
+    options = storage.options_for(protocol_of(url))
     options = {**options.pop("client_kwargs", {}), **options}
     headers = {**urllib3.make_headers(basic_auth=basic_auth(url)), **options.pop("headers", {})}
     if auth := options.pop("auth", None):
@@ -45,20 +45,25 @@ def _plain_request(url: str, access: Access) -> tuple[str, dict[str, str]]:
 
 class HttpFile:
     def __init__(
-        self, shard: Shard, access: Access, client: HttpClient, stopped: threading.Event, resolving: threading.Lock
+        self,
+        shard: Shard,
+        storage: StorageConfig,
+        client: HttpClient,
+        stopped: threading.Event,
+        resolving: threading.Lock,
     ) -> None:
-        self.facts = access.facts_of(shard)
-        self._shard, self._limits, self._client = shard, access.limits, client
+        self.metadata = storage.metadata_of(shard)
+        self._shard, self._limits, self._client = shard, storage.limits, client
         self._stopped, self._resolving = stopped, resolving
         self._on_hub = shard.location.startswith("hf://")
-        self._url, self._headers = (hub_request if self._on_hub else _plain_request)(shard.location, access)
+        self._url, self._headers = (hub_request if self._on_hub else _plain_request)(shard.location, storage)
         self._held: list[_Body] = []  # a server that ignores Range is read through one open answer
 
     def fetch(self, start: int, stop: int) -> bytes:
-        attempts = Attempts(self._shard.url, self._limits, self._stopped)
+        attempts = RetryPolicy(self._shard.url, self._limits, self._stopped)
         parts: list[bytes] = []
         furthest = -1
-        while start < (stop := stop if self.facts.size is None else min(stop, self.facts.size)):
+        while start < (stop := stop if self.metadata.size is None else min(stop, self.metadata.size)):
             body, before = None, start
             try:
                 body = self._resume(start) or self._request(start, stop)
@@ -71,11 +76,11 @@ class HttpFile:
                         break
                 else:
                     # With no length given, the end looks like a dropped connection until it comes twice.
-                    if body and (self.facts.size is not None or body.position != furthest):
+                    if body and (self.metadata.size is not None or body.position != furthest):
                         furthest = max(furthest, body.position)
                         raise TransientError("the connection ended early")
                     if body:
-                        self.facts.size = furthest
+                        self.metadata.size = furthest
             except _BROKEN as error:
                 if body:
                     body.response.close()
@@ -118,7 +123,7 @@ class HttpFile:
         with self._resolving:
             url = self._url
             for _ in range(_MOST_REDIRECTS):
-                if target := self.facts.target:
+                if target := self.metadata.target:
                     return target
                 response = self._send("HEAD", url, {})
                 finish(response)
@@ -129,7 +134,7 @@ class HttpFile:
                     raise self._shard.changed("content", listed, linked)
                 url = urljoin(url, response.headers.get("Location", ""))
                 if response.status == 200 or urlsplit(url)[:2] != urlsplit(self._url)[:2]:
-                    self.facts.target, self.facts.version = url, None
+                    self.metadata.target, self.metadata.version = url, None
         raise StorageError(f"{redact(self._shard.url)}: too many redirects. Check the URL.")
 
     def _request(self, start: int, stop: int) -> _Body | None:
@@ -159,22 +164,22 @@ class HttpFile:
 
     def _expire(self, target: str) -> bool:
         """Forget a refused link. Fresh links that are refused as well mean that access is denied."""
-        if self.facts.target == target:
-            self.facts.target = None
+        if self.metadata.target == target:
+            self.metadata.target = None
         self._refusals += 1
         return self._refusals <= 3
 
     def _accept(self, response: urllib3.BaseHTTPResponse, start: int, stop: int) -> _Body:
         headers, self._refusals = response.headers, 0
         if version := headers.get("ETag", "").removeprefix("W/").strip('"') or headers.get("Last-Modified"):
-            if self.facts.version not in (None, version):
-                raise self._shard.changed("ETag or date", self.facts.version, version)
-            self.facts.version = version
+            if self.metadata.version not in (None, version):
+                raise self._shard.changed("ETag or date", self.metadata.version, version)
+            self.metadata.version = version
         if response.status == 200:
-            self.facts.ignores_range = True
+            self.metadata.ignores_range = True
             if response.length_remaining is not None:
                 self._learn_size(response.length_remaining)
-            return _Body(response, 0, self.facts.size)
+            return _Body(response, 0, self.metadata.size)
         match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", "").strip())
         if not match or not int(match[1]) <= start <= int(match[2]):
             raise TransientError("the server sent another range than the one asked for")
@@ -183,15 +188,15 @@ class HttpFile:
         return _Body(response, int(match[1]), int(match[2]) + 1)
 
     def _learn_size(self, size: int) -> None:
-        if self.facts.size not in (None, size):
-            raise self._shard.changed("size", self.facts.size, size)
-        self.facts.size = size
+        if self.metadata.size not in (None, size):
+            raise self._shard.changed("size", self.metadata.size, size)
+        self.metadata.size = size
 
     def probe(self) -> None:
-        if self.facts.size is None or not (self.facts.version or self._shard.version):
+        if self.metadata.size is None or not (self.metadata.version or self._shard.version):
             self.fetch(0, 1)
         position = 0
-        while self.facts.size is None and position < _FAR:  # the server states no length: count
+        while self.metadata.size is None and position < _FAR:  # the server states no length: count
             position += len(self.fetch(position, position + 8 * _PIECE))
 
     def close(self) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from hf_shardsafe.errors import StorageError
-from hf_shardsafe.storage.retry import Attempts
-from hf_shardsafe.storage.shard import Access
+from hf_shardsafe.storage.retry import RetryPolicy
+from hf_shardsafe.storage.shard import StorageConfig
 
 _URL = re.compile(
     r"hf://(?!buckets/)(?:(datasets|spaces|models)/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?",
@@ -33,17 +33,17 @@ def parse_hub(url: str) -> HubPath | None:
     return match and HubPath(match[1] or "models", match[2], unquote(match[3] or "main"), match[4] or "")
 
 
-def as_hub_url(url: str, access: Access) -> str:
+def as_hub_url(url: str, storage: StorageConfig) -> str:
     """A `/resolve/` link of the Hub as an `hf://` URL, so that it gets the token. Others stay as they are."""
-    if url.startswith(access.endpoint + "/") and "/resolve/" in url:
-        path = url[len(access.endpoint) + 1 :].partition("?")[0]
+    if url.startswith(storage.endpoint + "/") and "/resolve/" in url:
+        path = url[len(storage.endpoint) + 1 :].partition("?")[0]
         repo, _, rest = path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         return f"hf://{repo}@{revision}/{unquote(name)}"
     return url
 
 
-def pin(url: str, access: Access, commits: dict[tuple[str, str], str]) -> str:
+def pin(url: str, storage: StorageConfig, commits: dict[tuple[str, str], str]) -> str:
     """Name the commit that the URL's revision points at now. `commits` remembers the answers."""
     from huggingface_hub import HfApi
 
@@ -51,22 +51,22 @@ def pin(url: str, access: Access, commits: dict[tuple[str, str], str]) -> str:
     if path is None or re.fullmatch(r"[0-9a-f]{40}", path.revision):
         return url
     if (key := (path.root, path.revision)) not in commits:
-        options = access.options_for("hf")
+        options = storage.options_for("hf")
         api = HfApi(endpoint=options["endpoint"], token=options["token"])
-        commits[key] = Attempts(url, access.limits).run(
+        commits[key] = RetryPolicy(url, storage.limits).run(
             lambda: str(api.repo_info(path.repo, repo_type=path.kind[:-1], revision=path.revision).sha)
         )
     return f"hf://{path.root}@{commits[key]}/{path.path}"
 
 
-def hub_request(url: str, access: Access) -> tuple[str, dict[str, str]]:
+def hub_request(url: str, storage: StorageConfig) -> tuple[str, dict[str, str]]:
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined,unused-ignore]
 
     path = parse_hub(url)
     if path is None or constants.HF_HUB_OFFLINE:
         raise StorageError(f"Cannot read {url}: " + ("HF_HUB_OFFLINE is set." if path else "it names no Hub repo."))
-    options = access.options_for("hf")
+    options = storage.options_for("hf")
     resolver = f"{options['endpoint']}/{path.root}/resolve/{quote(path.revision, safe='')}/{quote(path.path)}"
     headers = build_hf_headers(token=options["token"], library_name="hf_shardsafe")
     return resolver, {name.title(): value for name, value in headers.items()}

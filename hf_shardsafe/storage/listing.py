@@ -19,8 +19,8 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.filesystem import open_filesystem, version_of
 from hf_shardsafe.storage.hub import as_hub_url, parse_hub, pin
 from hf_shardsafe.storage.local import describe_local
-from hf_shardsafe.storage.retry import Attempts
-from hf_shardsafe.storage.shard import Access, Shard, is_http, protocol_of, split_folder
+from hf_shardsafe.storage.retry import RetryPolicy
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, protocol_of, split_folder
 
 _CHAINED = re.compile(r"(zip|tar|gzip|bz2|xz|zstd|lz4|libarchive)://|(simplecache|filecache|blockcache|cached)::")
 _RANGE = re.compile(r"\{(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?\}")
@@ -66,8 +66,8 @@ def _hidden_parts(path: str) -> int:
 class Lister:
     """Lists for one load. It remembers folders, so that looking for sidecars costs nothing more."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, storage: StorageConfig) -> None:
+        self._storage = storage
         self._commits: dict[tuple[str, str], str] = {}
         self._folders: dict[str, dict[str, Shard | None]] = {}
 
@@ -75,7 +75,7 @@ class Lister:
         """Patterns keep their order and each one's matches are sorted. One that matches nothing is an error."""
         urls = []
         for given in patterns:
-            for pattern in expand(os.fspath(given), self._access.limits):
+            for pattern in expand(os.fspath(given), self._storage.limits):
                 pattern = pattern.removeprefix("file://")
                 if "://" not in pattern and "::" not in pattern:
                     relative = not os.path.isabs(pattern := os.path.expanduser(pattern))
@@ -83,7 +83,7 @@ class Lister:
                         pattern = f"{base.rstrip('/')}/{pattern}"
                     elif relative:
                         pattern = os.path.normpath(os.path.join(os.path.abspath(base), pattern))
-                pattern = as_hub_url(pattern, self._access)
+                pattern = as_hub_url(pattern, self._storage)
                 urls += self._glob(pattern) if _is_pattern(pattern) and not os.path.isfile(pattern) else [pattern]
         return self.describe(urls)
 
@@ -93,10 +93,10 @@ class Lister:
                 path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path) or os.path.islink(path)
             ]
         else:
-            pinned = pin(pattern, self._access, self._commits)
+            pinned = pin(pattern, self._storage, self._commits)
             filesystem, path = self._fresh_filesystem(pinned)
             try:
-                infos = Attempts(pattern, self._access.limits).run(lambda: filesystem.glob(path, detail=True))
+                infos = RetryPolicy(pattern, self._storage.limits).run(lambda: filesystem.glob(path, detail=True))
             except MissingFileError:
                 infos = {}
             found = [self._spell(pattern, name) for name, info in infos.items() if info["type"] == "file"]
@@ -107,7 +107,7 @@ class Lister:
         return sorted(found)
 
     def _fresh_filesystem(self, url: str) -> tuple[Any, str]:
-        filesystem, path = open_filesystem(url, self._access)
+        filesystem, path = open_filesystem(url, self._storage)
         if not parse_hub(url):  # a commit's listing cannot go stale
             filesystem.invalidate_cache()
         return filesystem, path
@@ -139,9 +139,9 @@ class Lister:
         return shards
 
     def _describe_one(self, url: str) -> Shard:
-        pinned = pin(url, self._access, self._commits)
+        pinned = pin(url, self._storage, self._commits)
         filesystem, path = self._fresh_filesystem(pinned)
-        info = Attempts(url, self._access.limits).run(lambda: filesystem.info(path))
+        info = RetryPolicy(url, self._storage.limits).run(lambda: filesystem.info(path))
         if info["type"] != "file":
             raise MissingFileError(f"'{redact(url)}' is not a file. For a folder, use a pattern such as FOLDER/*.tar.")
         return Shard(url, int(info["size"]), version_of(info), pinned if pinned != url else None)
@@ -151,10 +151,10 @@ class Lister:
         if is_http(url) or "::" in url:
             return None
         if url not in self._folders:
-            pinned = pin(url, self._access, self._commits).rstrip("/")
+            pinned = pin(url, self._storage, self._commits).rstrip("/")
             filesystem, path = self._fresh_filesystem(pinned)
             try:
-                infos = Attempts(url, self._access.limits).run(lambda: filesystem.ls(path, detail=True))
+                infos = RetryPolicy(url, self._storage.limits).run(lambda: filesystem.ls(path, detail=True))
             except MissingFileError:
                 infos = []
             except PermissionError:

@@ -15,7 +15,7 @@ _SMALL_REQUEST = 1 << 16
 
 
 @dataclass(frozen=True)
-class Pace:
+class ReadAhead:
     """Requests grow from `first` to `longest` bytes, with up to `depth` of them in flight."""
 
     first: int
@@ -23,34 +23,36 @@ class Pace:
     depth: int
 
 
-ALONE = Pace(1 << 20, 8 << 20, 4)
-GLANCE = Pace(_SMALL_REQUEST, 1 << 20, 0)
+FULL_READ_AHEAD = ReadAhead(1 << 20, 8 << 20, 4)
+NO_READ_AHEAD = ReadAhead(_SMALL_REQUEST, 1 << 20, 0)
 
 
 class PrefetchedFile(ForwardFile):
     """Nothing at or past `stop` is fetched unless it is read."""
 
-    def __init__(self, shard: Shard, remote: Remote, pool: Callable[[], Executor], pace: Pace, stop: int | None):
+    def __init__(
+        self, shard: Shard, remote: Remote, pool: Callable[[], Executor], read_ahead: ReadAhead, stop: int | None
+    ):
         super().__init__()
         self.shard = shard
-        self._remote, self._pool, self._pace = remote, pool, pace
+        self._remote, self._pool, self._read_ahead = remote, pool, read_ahead
         self._stop = _FAR if stop is None else stop
         self._requested = 0
         self._jumped = False
 
     @property
     def size(self) -> int | None:
-        return self._remote.facts.size
+        return self._remote.metadata.size
 
     def _worth_jumping(self, distance: int) -> bool:
         far = distance > max(self._requested - self._end, 0) + 4 * _SMALL_REQUEST
         self._jumped |= far
-        return far and not self._remote.facts.ignores_range
+        return far and not self._remote.metadata.ignores_range
 
     def _chunks_from(self, offset: int) -> Chunks:
         # After a jump the reader is passing over large members, and a long request would fetch the next one.
-        pace = self._pace
-        length = _SMALL_REQUEST if self._jumped else pace.first
+        read_ahead = self._read_ahead
+        length = _SMALL_REQUEST if self._jumped else read_ahead.first
         self._requested = offset
         flying: deque[Future[bytes]] = deque()
 
@@ -58,14 +60,16 @@ class PrefetchedFile(ForwardFile):
             nonlocal length
             start, left = self._requested, self._stop - self._requested
             self._requested += _SMALL_REQUEST if left <= 0 else left if left <= length * 3 // 2 else length
-            length = min(length * 2, pace.longest)
+            length = min(length * 2, read_ahead.longest)
             return start, self._requested
 
         try:
             served = 0
             while data := flying.popleft().result() if flying else self._remote.fetch(*next_range()):
                 served += 1
-                depth = min(pace.depth, 1 if self._remote.facts.ignores_range else 2 * served - 2 * self._jumped)
+                depth = min(
+                    read_ahead.depth, 1 if self._remote.metadata.ignores_range else 2 * served - 2 * self._jumped
+                )
                 while len(flying) < depth and self._requested < min(self._stop, self.size or _FAR):
                     flying.append(self._pool().submit(self._remote.fetch, *next_range()))
                 yield offset, data

@@ -60,7 +60,7 @@ class AccessDeniedError(RefusedError, PermissionError):
     pass
 
 
-class Attempts:
+class RetryPolicy:
     """Counts the failures since the last progress."""
 
     def __init__(self, url: str, limits: Limits, stopped: threading.Event | None = None) -> None:

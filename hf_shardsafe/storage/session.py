@@ -18,9 +18,9 @@ from hf_shardsafe.storage.http import HttpFile
 from hf_shardsafe.storage.http_client import HttpClient
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.local import LocalFile
-from hf_shardsafe.storage.prefetch import GLANCE, Pace, PrefetchedFile
+from hf_shardsafe.storage.prefetch import NO_READ_AHEAD, PrefetchedFile, ReadAhead
 from hf_shardsafe.storage.retry import RefusedError
-from hf_shardsafe.storage.shard import Access, File, Remote, Shard, is_http
+from hf_shardsafe.storage.shard import File, Remote, Shard, StorageConfig, is_http
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ class Session:
         self._stopped = threading.Event()
         self._locks: dict[object, threading.Lock] = {}
         self._pools: dict[str, ThreadPoolExecutor] = {}
-        self._clients: dict[Access, HttpClient] = {}
+        self._clients: dict[StorageConfig, HttpClient] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._results: dict[object, Any] = {}
 
@@ -77,33 +77,35 @@ class Session:
         self._loop = self._loop or asyncio.new_event_loop()
         return self.pool("async").submit(self._loop.run_until_complete, work).result()
 
-    def _remote(self, shard: Shard, access: Access) -> Remote:
+    def _remote(self, shard: Shard, storage: StorageConfig) -> Remote:
         location = shard.location
         if is_http(location) or parse_hub(location):
-            client = self._clients.setdefault(access, HttpClient(access.limits, self._stopped))
-            return HttpFile(shard, access, client, self._stopped, self.lock("resolve", location))
-        opened = self.once((access, location), lambda: open_filesystem(location, access))
-        return FsspecFile(shard, access, self._stopped, opened)
+            client = self._clients.setdefault(storage, HttpClient(storage.limits, self._stopped))
+            return HttpFile(shard, storage, client, self._stopped, self.lock("resolve", location))
+        opened = self.once((storage, location), lambda: open_filesystem(location, storage))
+        return FsspecFile(shard, storage, self._stopped, opened)
 
-    def open(self, shard: Shard, access: Access, pace: Pace = GLANCE, stop: int | None = None) -> File:
+    def open(
+        self, shard: Shard, storage: StorageConfig, read_ahead: ReadAhead = NO_READ_AHEAD, stop: int | None = None
+    ) -> File:
         if shard.is_local:
             return LocalFile(shard)
-        remote = self._remote(shard, access)
-        if access.shard_cache_bytes:
-            remote = CachedRemote(shard, remote, access)
-        return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), pace, stop)
+        remote = self._remote(shard, storage)
+        if storage.shard_cache_bytes:
+            remote = CachedRemote(shard, remote, storage)
+        return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), read_ahead, stop)
 
-    def read(self, shard: Shard, access: Access, start: int, stop: int) -> bytes:
+    def read(self, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
         """One range, in one request."""
-        with closing(self.open(shard, access, Pace(stop - start, stop - start, 0), stop)) as file:
+        with closing(self.open(shard, storage, ReadAhead(stop - start, stop - start, 0), stop)) as file:
             return file.read(start, stop - start)
 
-    def read_if_present(self, shard: Shard, access: Access, limit: int = 1 << 28) -> bytes | None:
+    def read_if_present(self, shard: Shard, storage: StorageConfig, limit: int = 1 << 28) -> bytes | None:
         """A small file that need not exist. Any other failure is raised, or ranks could reach different plans."""
         try:
             if shard.is_local:
-                return self.read(shard, access, 0, min(os.path.getsize(shard.url), limit))
-            with closing(self._remote(shard, access)) as remote:
+                return self.read(shard, storage, 0, min(os.path.getsize(shard.url), limit))
+            with closing(self._remote(shard, storage)) as remote:
                 return remote.fetch(0, limit)
         except (FileNotFoundError, NotADirectoryError, MissingFileError):
             return None
@@ -112,13 +114,13 @@ class Session:
                 return None
             raise
 
-    def probe(self, shard: Shard, access: Access) -> Shard:
+    def probe(self, shard: Shard, storage: StorageConfig) -> Shard:
         """The shard with its size and version, which a list of HTTP links does not give."""
         if shard.size is not None:
             return shard
-        with closing(self._remote(shard, access)) as remote:
+        with closing(self._remote(shard, storage)) as remote:
             remote.probe()
-            return shard._replace(size=remote.facts.size, version=remote.facts.version)
+            return shard._replace(size=remote.metadata.size, version=remote.metadata.version)
 
     def close(self) -> None:
         # A forked copy shares its sockets with the parent. An exiting interpreter has already joined the threads.

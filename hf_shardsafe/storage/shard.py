@@ -53,7 +53,7 @@ class Shard(NamedTuple):
 
 
 @dataclass
-class Facts:
+class RemoteMetadata:
     """What answers have shown of a remote file. Later answers must agree."""
 
     size: int | None = None
@@ -63,7 +63,7 @@ class Facts:
 
 
 @dataclass(eq=False)
-class Access:
+class StorageConfig:
     """How to reach files. It holds secrets, so it never goes into a message, an index or a state."""
 
     token: str | bool | None = field(default=None, repr=False)
@@ -72,7 +72,7 @@ class Access:
     limits: Limits = field(default_factory=Limits)
     cache_dir: str = ""
     shard_cache_bytes: int = 0
-    facts: dict[str, Facts] = field(default_factory=dict, repr=False)
+    metadata: dict[str, RemoteMetadata] = field(default_factory=dict, repr=False)
 
     def options_for(self, protocol: str) -> dict[str, Any]:
         """As in datasets, options are given flat or under their protocol."""
@@ -83,8 +83,8 @@ class Access:
             options = {k: v for k, v in self.storage_options.items() if k not in protocols}
         return {"endpoint": self.endpoint, "token": self.token, **options} if protocol == "hf" else options
 
-    def facts_of(self, shard: Shard) -> Facts:
-        return self.facts.setdefault(shard.location, Facts(size=shard.size))
+    def metadata_of(self, shard: Shard) -> RemoteMetadata:
+        return self.metadata.setdefault(shard.location, RemoteMetadata(size=shard.size))
 
 
 class File(Protocol):
@@ -108,7 +108,7 @@ class File(Protocol):
 class Remote(Protocol):
     """One file on one kind of server."""
 
-    facts: Facts
+    metadata: RemoteMetadata
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Short only at the end of the file."""

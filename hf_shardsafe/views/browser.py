@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.decode.output_format import Presentation
+from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.dataset.spec import Recipe
-from hf_shardsafe.hf.dataset.streaming import recipe_of
-from hf_shardsafe.index.discovery import Knowledge
-from hf_shardsafe.index.entry import PAGE_RECORDS, key_mark
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.index.discovery import IndexInfo
+from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
 from hf_shardsafe.pipeline import compose
-from hf_shardsafe.pipeline.byte_range_shards import Uncounted
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.flows import Each
-from hf_shardsafe.pipeline.indexed_shards import Source
-from hf_shardsafe.pipeline.node import WHOLE, Line, Node
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.node import WHOLE, IndexedNode, Node
 from hf_shardsafe.pipeline.pieces import Concat
 from hf_shardsafe.pipeline.rows import Rows
 from hf_shardsafe.pipeline.shuffle import Shuffled
@@ -39,27 +39,27 @@ def _counted(node: Node) -> Node:
     """Random access needs offsets, so shards that would be cut by bytes are scanned, within the limit."""
     if isinstance(node, Each):
         return compose.mapped(_counted(node.child), node.op)
-    if not isinstance(node, Uncounted):
+    if not isinstance(node, ByteRangeShards):
         return node
-    catalog, limits = node.catalog, node.catalog.access.limits
+    catalog, limits = node.catalog, node.catalog.storage.limits
     if (catalog.listed_bytes or catalog.typical_size * len(catalog.shards)) > limits.local_scan_bytes:
         raise ShardSafeError(
             "browse needs an index, and there is too much data to scan unasked. "
             'Run `hf-shardsafe index`, load a few of the shards, or pass index="build".'
         )
-    source = Source(replace(catalog, known=Knowledge("offsets")), node.parsing)
+    source = IndexedShards(replace(catalog, known=IndexInfo("offsets")), node.parsing)
     return compose.shuffled(source, node.shuffle) if node.shuffle else source
 
 
 class _Rows:
     """Reads positions of one dataset, with connections that last as long as it does in this process."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, spec: DatasetSpec) -> None:
+        self.spec = spec
         self._sessions: dict[int, Session] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.recipe,)
+        return type(self), (self.spec,)
 
     @property
     def session(self) -> Session:
@@ -68,13 +68,13 @@ class _Rows:
             weakref.finalize(self, session.close)
         return self._sessions[os.getpid()]
 
-    def line(self, presentation: Presentation) -> Line:
-        node = self.recipe.decoded_for(presentation).node
-        if not isinstance(node, Line):
+    def line(self, output_format: OutputFormat) -> IndexedNode:
+        node = self.spec.decoded_for(output_format).node
+        if not isinstance(node, IndexedNode):
             raise ShardSafeError("browse needs rows that can be counted. Call it before filter() or a batched map().")
         return node
 
-    def read(self, line: Line, positions: Sequence[int]) -> Iterator[Any]:
+    def read(self, line: IndexedNode, positions: Sequence[int]) -> Iterator[Any]:
         line.length(self.session)  # with the offsets at hand, every read is a seek
         context = Context(self.session, lane_records=1)
         if isinstance(positions, range) and positions.step == 1:
@@ -82,24 +82,24 @@ class _Rows:
         return in_turn((line.open(context, WHOLE, at, at + 1) for at in positions), _FETCHES_AHEAD)
 
     def find(self, key: str) -> Any:
-        line = self.line(self.recipe.presentation).rebuilt(
+        line = self.line(self.spec.output_format).map_tree(
             lambda node: node.child if isinstance(node, Shuffled) else node
         )
-        if not all(isinstance(node, Source | Concat | Rows) for node in line.walk()):
+        if not all(isinstance(node, IndexedShards | Concat | Rows) for node in line.walk()):
             raise ShardSafeError("Keys are looked up in the whole dataset. Call browse before take, skip or a split.")
         first = 0
-        for source in (node for node in line.walk() if isinstance(node, Source)):
-            for position in self._suspects(source, key_mark(key)):
-                if getattr(record := next(self.read(source, [position])), "error", None) is None and record[0] == key:
+        for source in (node for node in line.walk() if isinstance(node, IndexedShards)):
+            for position in self._suspects(source, checksum_key(key)):
+                if getattr(record := next(self.read(source, [position])), "error", None) is None and record.key == key:
                     return next(self.read(line, [first + position]))
             first += source.length(self.session)
         raise KeyError(key)
 
-    def _suspects(self, source: Source, mark: int) -> Iterator[int]:
+    def _suspects(self, source: IndexedShards, mark: int) -> Iterator[int]:
         catalog, session, first = source.catalog, self.session, 0
         for number, count in enumerate(catalog.counts(session).tolist()):
             for page in range(len(entry.page_ends) if (entry := catalog.entry(session, number)).marked else 0):
-                hits = np.flatnonzero(catalog.page(session, number, page).marks == mark)
+                hits = np.flatnonzero(catalog.page(session, number, page).key_checksums == mark)
                 yield from (hits + first + page * PAGE_RECORDS).tolist()
             first += count
 
@@ -109,8 +109,8 @@ class Browser(Sequence[Any]):
 
     def __init__(self, rows: _Rows, positions: Sequence[int] | None = None) -> None:
         self._rows, self._chosen = rows, positions
-        self._presentation = rows.recipe.presentation
-        self._line = rows.line(self._presentation)
+        self._output_format = rows.spec.output_format
+        self._line = rows.line(self._output_format)
 
     @property
     def _positions(self) -> Sequence[int]:
@@ -120,7 +120,7 @@ class Browser(Sequence[Any]):
         return len(self._positions)
 
     def _read(self, positions: Sequence[int]) -> Iterator[Any]:
-        present = self._presentation.for_rows()
+        present = self._output_format.for_rows()
         return (present(row) if present and row else row for row in self._rows.read(self._line, positions))
 
     def __iter__(self) -> Iterator[Any]:
@@ -131,7 +131,7 @@ class Browser(Sequence[Any]):
         if isinstance(where, slice):
             return Browser(self._rows, self._positions[where])
         if isinstance(where, str):
-            return next(self._presentation.rows(iter([self._rows.find(where)])))
+            return next(self._output_format.rows(iter([self._rows.find(where)])))
         return self.__getitems__([where])[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
@@ -150,7 +150,7 @@ class Browser(Sequence[Any]):
 
     def _repr_html_(self) -> str:
         positions = self._positions[: _SHOWN if self._chosen is None else 5 * _SHOWN]
-        rows = [row or {} for row in self._rows.read(self._rows.line(Presentation("arrow")), positions)]
+        rows = [row or {} for row in self._rows.read(self._rows.line(OutputFormat("arrow")), positions)]
         more = markup.note(f"and {len(self) - len(rows):,} more") * (len(self) > len(rows))
         return markup.panel(markup.count_text(len(self), "row"), markup.rows_table(rows, positions), more)
 
@@ -161,5 +161,5 @@ def browse(dataset: Any) -> Browser:
     The view shows its rows in a notebook, and serves as a map-style torch dataset. Without an index,
     first use scans the shards' headers.
     """
-    recipe = recipe_of(dataset, "browse")
-    return Browser(_Rows(replace(recipe, node=_counted(recipe.node)).bound()))
+    spec = spec_of(dataset, "browse")
+    return Browser(_Rows(replace(spec, node=_counted(spec.node)).bound()))

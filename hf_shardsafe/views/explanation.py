@@ -9,13 +9,13 @@ from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
-from hf_shardsafe.hf.dataset.streaming import recipe_of
-from hf_shardsafe.pipeline.byte_range_shards import Uncounted
+from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.flows import Chunked, Each, Filter, Groups
 from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Consumer, Line, Node
-from hf_shardsafe.pipeline.pieces import Stretch
-from hf_shardsafe.plan.byte_ranges import WHOLE
+from hf_shardsafe.pipeline.node import Consumer, IndexedNode, Node
+from hf_shardsafe.pipeline.pieces import NodeRead
+from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -93,36 +93,36 @@ def _bytes(context: Context, extent: Extent, exact: bool) -> int:
     return size * (stop - first) // total
 
 
-def _planned(line: Line, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
+def _planned(line: IndexedNode, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
     schedule = Schedule(total := line.length(context.session), topology)
     for rank in range(topology.world_size):
         reads = (read for worker in range(topology.num_workers) for read in schedule.reads(rank, worker))
-        found = [extent for read in reads for extent in extents(Stretch(line, context, *read))]
+        found = [extent for read in reads for extent in extents(NodeRead(line, context, *read))]
         start, stop = even_part(total, topology.world_size, rank)
         records, spare = schedule.quota(rank), stop - start - schedule.quota(rank)
         yield RankPlan(rank, records, schedule.steps(rank), 0, max(-spare, 0), max(spare, 0)), found
 
 
-def _by_bytes(node: Uncounted, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
+def _by_bytes(node: ByteRangeShards, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
     for rank in range(topology.world_size):
         pieces = node.pieces(context, Consumer(rank, topology.world_size))
-        yield RankPlan(rank, None, None, 0, None, None), [Extent(node.catalog, *piece, WHOLE) for piece in pieces]
+        yield RankPlan(rank, None, None, 0, None, None), [Extent(node.catalog, *piece, WHOLE_SHARD) for piece in pieces]
 
 
 def explain(
     dataset: Any, world_size: int = 1, num_workers: int = 0, batch_size: int | None = None, drop_last: bool = False
 ) -> Explanation:
     """What each rank of `hf_shardsafe.DataLoader` would read in the dataset's current epoch. Reads no record."""
-    recipe = recipe_of(dataset, "explain")
-    topology = Topology(world_size, num_workers or 1, batch_size or recipe.batch_size or 1, recipe.remainder, drop_last)
+    spec = spec_of(dataset, "explain")
+    topology = Topology(world_size, num_workers or 1, batch_size or spec.batch_size or 1, spec.remainder, drop_last)
     if min(world_size, num_workers + 1, 1 if batch_size is None else batch_size) < 1:
         raise ShardSafeError("world_size and batch_size must be 1 or more, and num_workers 0 or more.")
-    if recipe.whole_split != UNSPLIT:
+    if spec.whole_split != UNSPLIT:
         raise ShardSafeError("explain does the splitting itself. Give it the dataset from before the split.")
-    node: Node = recipe.node
+    node: Node = spec.node
     while isinstance(node, Each | Filter | Chunked | Groups):
         node = node.child
-    if not isinstance(node, Line | Uncounted):
+    if not isinstance(node, IndexedNode | ByteRangeShards):
         raise ShardSafeError(
             f"explain cannot plan {node.signature()} ahead. Give it the dataset from before that step."
         )
@@ -131,14 +131,16 @@ def explain(
     exact = shards <= _EXACT_BYTES_SHARDS and all(c.known.level == "offsets" and not c.compressed for c in sources)
     picture, ranks = Picture(sources, world_size), []
     with reading(dataset.epoch) as context:
-        plans = _planned(node, context, topology) if isinstance(node, Line) else _by_bytes(node, context, topology)
+        plans = (
+            _planned(node, context, topology) if isinstance(node, IndexedNode) else _by_bytes(node, context, topology)
+        )
         for plan, found in plans:
             picture.add(plan.rank, found)
             ranks.append(replace(plan, bytes=sum(_bytes(context, extent, exact) for extent in found)))
     notes = [] if exact else ["Bytes are estimated from the shards' sizes."]
-    if isinstance(node, Uncounted):
+    if isinstance(node, ByteRangeShards):
         notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
-    elif recipe.line is None:
+    elif spec.line is None:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")
     workers = f" x {markup.count_text(num_workers, 'worker')}" if num_workers else ""
     summary = (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import islice
 
-from hf_shardsafe.decode.output_format import Presentation
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, Recipe
+from hf_shardsafe.decode.output_format import OutputFormat
+from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
 from hf_shardsafe.pipeline.indexed_shards import catalogs
 from hf_shardsafe.pipeline.node import Consumer
 from hf_shardsafe.reader.context import reading
@@ -16,24 +16,24 @@ _ROWS = 5
 _ORDERING_LABELS = ("shuffle", "interleave", "split", "cycle", "token_blocks", "skip")
 
 
-def _length(recipe: Recipe) -> str:
-    sources = catalogs(recipe.node)
+def _length(spec: DatasetSpec) -> str:
+    sources = catalogs(spec.node)
     if any(catalog.known.level == "bytes" for catalog in sources):
         return "unknown until the shards are indexed (hf-shardsafe index)"
-    if recipe.line is None:
+    if spec.line is None:
         return "unknown, since a step changes the count"
-    if all(catalog.counted for catalog in sources) and (length := recipe.length()) is not None:
+    if all(catalog.counted for catalog in sources) and (length := spec.length()) is not None:
         return markup.count_text(length, "row")
     return "not counted yet; len() scans the headers once"
 
 
-def _first_rows(recipe: Recipe) -> str:
+def _first_rows(spec: DatasetSpec) -> str:
     needs_counts = any(
         node.label in _ORDERING_LABELS or getattr(node, "start", 0) or getattr(node, "parts", None)
-        for node in recipe.node.walk()
+        for node in spec.node.walk()
     )
-    node, note, consumer = recipe.node, "", Consumer(*recipe.split, remainder=recipe.remainder)
-    if (needs_counts or recipe.split != UNSPLIT) and not all(
+    node, note, consumer = spec.node, "", Consumer(*spec.split, remainder=spec.remainder)
+    if (needs_counts or spec.split != UNSPLIT) and not all(
         c.counted or c.known.level == "bytes" for c in catalogs(node)
     ):
         # The order follows from the counts, so show the stored order in its place.
@@ -41,27 +41,27 @@ def _first_rows(recipe: Recipe) -> str:
         if not stored:
             return markup.note("Rows are shown once len() has counted the records.")
         source = next(step for step in stored[0].walk() if hasattr(step, "catalog"))
-        recipe = replace(recipe, node=stored[0].over(source))
+        spec = replace(spec, node=stored[0].with_inputs(source))
         note, consumer = markup.note("The first stored records, before any shuffle, split or transform."), Consumer()
     with reading() as context:
-        rows = list(islice(recipe.decoded_for(Presentation("arrow")).node.stream(context, consumer, None).rows, _ROWS))
+        rows = list(islice(spec.decoded_for(OutputFormat("arrow")).node.stream(context, consumer, None).rows, _ROWS))
     return markup.rows_table(rows) + note
 
 
-def dataset_html(recipe: Recipe) -> str:
-    sources = catalogs(recipe.node)
+def dataset_html(spec: DatasetSpec) -> str:
+    sources = catalogs(spec.node)
     sizes = [catalog.listed_bytes for catalog in sources]
     facts = {
         "shards": f"{sum(len(catalog.shards) for catalog in sources):,}",
         "size": "not listed" if None in sizes else markup.size_text(sum(filter(None, sizes))),
-        "length": _length(recipe),
-        "pipeline": recipe.node.signature(),
+        "length": _length(spec),
+        "pipeline": spec.node.signature(),
     }
-    if recipe.whole_split != UNSPLIT:
-        facts["rank"] = "{} of {}".format(*recipe.whole_split)
-    features = {name: str(feature) for name, feature in (recipe.features or {"features": "unknown"}).items()}
+    if spec.whole_split != UNSPLIT:
+        facts["rank"] = "{} of {}".format(*spec.whole_split)
+    features = {name: str(feature) for name, feature in (spec.features or {"features": "unknown"}).items()}
     try:
-        rows = _first_rows(recipe)
+        rows = _first_rows(spec)
     except Exception as error:  # a display must not fail, and the error is what the user needs to see
         rows = markup.note(f"The first rows cannot be read: {error}")
     return markup.panel("Streaming dataset", markup.columns(markup.facts(facts), markup.facts(features)), rows)

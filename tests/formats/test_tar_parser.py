@@ -14,7 +14,7 @@ from support.shards import flat
 
 from hf_shardsafe import ShardError
 from hf_shardsafe.decode.members import load_json
-from hf_shardsafe.formats.base import Damage, Parsing, no_field
+from hf_shardsafe.formats.base import CorruptRecord, ParseOptions, no_field
 from hf_shardsafe.formats.tar import format as tar
 from hf_shardsafe.storage.shard import Shard
 
@@ -39,7 +39,7 @@ class Memory:
 
 def parse(data, start=0, stop=None, chunk=1 << 16, **options):
     with TAR.opened(Memory(data)) as file:
-        return flat(TAR.read(file, start, stop, Parsing(**options), chunk))
+        return flat(TAR.read(file, start, stop, ParseOptions(**options), chunk))
 
 
 def contents(records):
@@ -93,7 +93,7 @@ def test_records_equal_tarfiles_in_any_span(shard, chunk, data):
 def test_byte_cuts_find_true_boundaries(shard, data):
     blob, has_decoy = shard
     starts = {record[3] for record in parse(blob)}
-    cut = TAR.boundary(Memory(blob), data.draw(st.integers(1, len(blob))), Parsing())
+    cut = TAR.boundary(Memory(blob), data.draw(st.integers(1, len(blob))), ParseOptions())
     if cut is None or cut in starts:
         assert contents(parse(blob, 0, cut) + (parse(blob, cut) if cut else [])) == oracle(blob)
     else:
@@ -138,13 +138,17 @@ def test_skipping_gives_only_whole_records_and_spans_agree(block, blocks, filler
     blob[block * 512 : (block + blocks) * 512] = bytes([filler]) * 512 * blocks
     options = {"skip": True, "usual": frozenset({"cls", "txt"})}
     items = parse(bytes(blob), **options)
-    good = [item for item in items if not isinstance(item, Damage)]
+    good = [item for item in items if not isinstance(item, CorruptRecord)]
     assert {fields for _, fields, *_ in good} == {("cls", "txt")}
     assert len(good) >= 30 - blocks // 4 - 2
-    edges = [0, *(item.offset if isinstance(item, Damage) else item[3] for item in items[1:]), None]
+    edges = [0, *(item.offset if isinstance(item, CorruptRecord) else item[3] for item in items[1:]), None]
     for number, item in enumerate(items):
         (again,) = parse(bytes(blob), edges[number], edges[number + 1], **options)
-        assert isinstance(again, Damage) if isinstance(item, Damage) else contents([again]) == contents([item])
+        assert (
+            isinstance(again, CorruptRecord)
+            if isinstance(item, CorruptRecord)
+            else contents([again]) == contents([item])
+        )
 
 
 def test_runs_of_small_records_take_the_bulk_path(monkeypatch):

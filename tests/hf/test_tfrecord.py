@@ -21,6 +21,7 @@ import hf_shardsafe
 from hf_shardsafe import DataLoader, ShardError, ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.compat import list_of
+from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tfrecord.format import TFRecords
 from hf_shardsafe.index import catalog
 
@@ -41,7 +42,7 @@ def write(path, count, first=0, codec="plain"):
 
 
 def frame(path, payloads):
-    path.write_bytes(b"".join(part for data in payloads for part in TFRecords().encode(("", (), [data], 0, None))))
+    path.write_bytes(b"".join(part for data in payloads for part in TFRecords().encode(Record("", (), [data], 0, None))))
     return str(path)
 
 
@@ -207,7 +208,7 @@ def test_every_flipped_byte_and_every_cut_is_an_error(tmp_path):
 
 def test_impostors_and_absurd_lengths(tmp_path):
     length = struct.pack("<Q", 1 << 60)
-    absurd = length + list(TFRecords().encode(("", (), [length], 0, None)))[3]
+    absurd = length + list(TFRecords().encode(Record("", (), [length], 0, None)))[3]
     for content, words in [(b"version https://git-lfs.github.com/spec/v1\n", "LFS"), (absurd, "member_bytes")]:
         (tmp_path / "a.tfrecord").write_bytes(content)
         with pytest.raises(ShardError, match=rf"a\.tfrecord, offset 0: .*{words}"):

@@ -110,7 +110,7 @@ def test_expired_links_are_resolved_again(hub, quick_retries):
 def test_rate_limits_are_obeyed_with_jitter(headers, least):
     clock, headers = [], headers or {"Retry-After": formatdate(time.time() + 60, usegmt=True)}
     for _ in range(5):
-        retry.Attempts("url", Limits(), SimpleNamespace(wait=clock.append)).failed(
+        retry.RetryPolicy("url", Limits(), SimpleNamespace(wait=clock.append)).failed(
             retry.status_error("url", 429, headers)
         )
     assert len(set(clock)) == 5
@@ -153,7 +153,7 @@ def test_a_private_repo_and_where_its_token_goes(hub, cache):
     loader = DataLoader(dataset, 50)
     assert flat(batches(loader)) == EVERYTHING
     assert "cdn_with_token" not in hub.stats()
-    shown = f"{loader.state_dict()} {dataset.state_dict()} {dataset!r} {dataset._repr_html_()} {dataset._recipe}"
+    shown = f"{loader.state_dict()} {dataset.state_dict()} {dataset!r} {dataset._repr_html_()} {dataset._spec}"
     assert "hf_secret" not in shown
     assert not any(b"hf_secret" in path.read_bytes() for path in cache.rglob("*") if path.is_file())
     assert numbers(pickle.loads(pickle.dumps(dataset))) == EVERYTHING

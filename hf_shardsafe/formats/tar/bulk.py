@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_shardsafe.formats.base import Run
+from hf_shardsafe.formats.base import RecordRun
 from hf_shardsafe.formats.tar.headers import BLOCK, PAX_WORDS, text
 from hf_shardsafe.formats.tar.names import are_plain_keys, split_name
 from hf_shardsafe.plan.hashing import Integers
@@ -83,7 +83,7 @@ def _keys(names: list[bytes], fields: tuple[str, ...]) -> list[str]:
     return keys
 
 
-def parse_run(data: bytes | memoryview, closed: bool, largest: int) -> Run | None:
+def parse_run(data: bytes | memoryview, closed: bool, largest: int) -> RecordRun | None:
     """The whole records at the start of `data`. The caller checks that neighbours have different keys.
 
     `closed`: a record ends with `data`.
@@ -111,4 +111,4 @@ def parse_run(data: bytes | memoryview, closed: bool, largest: int) -> Run | Non
             return None
     starts = (at[:count].reshape(-1, width) + 1) * BLOCK
     offsets = np.concatenate([[0], following[width - 1 : count : width] * BLOCK])
-    return Run(keys, fields, starts, starts + sizes[:count].reshape(-1, width), offsets)
+    return RecordRun(keys, fields, starts, starts + sizes[:count].reshape(-1, width), offsets)

@@ -13,12 +13,13 @@ from hf_shardsafe.errors import FETCH_AGAIN, ShardError, warn
 from hf_shardsafe.formats.base import (
     BULK_RECORD_BYTES,
     Batch,
-    Damage,
+    CorruptRecord,
     Format,
     MisalignedError,
-    Parsing,
+    ParseOptions,
     Record,
-    Run,
+    RecordRun,
+    as_records,
     overrun,
 )
 from hf_shardsafe.formats.tar.bulk import parse_run
@@ -45,12 +46,12 @@ class Tar(Format):
         return is_header(head)
 
     def encode(self, record: Record) -> Iterator[bytes]:
-        for field, data in zip(record[1], record[2], strict=True):
-            header = tarfile.TarInfo(f"{record[0]}.{field}")
+        for field, data in zip(record.fields, record.payloads, strict=True):
+            header = tarfile.TarInfo(f"{record.key}.{field}")
             header.size = len(data)
             yield from (header.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % BLOCK))
 
-    def parse_joined(self, data: memoryview, parsing: Parsing) -> Run | None:
+    def parse_joined(self, data: memoryview, parsing: ParseOptions) -> RecordRun | None:
         return parse_run(data, True, parsing.limits.member_bytes)
 
     def nests(self, record: Record) -> bool:
@@ -59,17 +60,17 @@ class Tar(Format):
             payload and payload[257:262] == b"ustar" for payload in payloads
         )
 
-    def read(self, file: File, start: int, stop: int | None, parsing: Parsing, chunk: int) -> Iterator[Batch]:
+    def read(self, file: File, start: int, stop: int | None, parsing: ParseOptions, chunk: int) -> Iterator[Batch]:
         impostor = None if start or self.recognises(file.read(0, BLOCK)) else self.foreign_start(file)
         if impostor is None:
             return _Reader(file, start, stop, parsing).batches(chunk)
         error = ShardError(impostor, shard=file.shard.url)
         if parsing.skip:
-            return iter([[Damage(0, error)]])
+            return iter([[CorruptRecord(0, error)]])
         file.check()
         raise error
 
-    def boundary(self, file: File, offset: int, parsing: Parsing) -> int | None:
+    def boundary(self, file: File, offset: int, parsing: ParseOptions) -> int | None:
         headers = Headers(file, parsing.limits)
         position, key, first = headers.next_header(offset), None, True
         while position is not None:
@@ -92,7 +93,7 @@ class Tar(Format):
 class _Reader:
     """One span. A record starts where the member before it ends, so spans tile the file."""
 
-    def __init__(self, file: File, start: int, stop: int | None, parsing: Parsing) -> None:
+    def __init__(self, file: File, start: int, stop: int | None, parsing: ParseOptions) -> None:
         self._file, self._parsing = file, parsing
         self._position, self._stop = start, _FAR if stop is None else stop
         self._headers = Headers(file, parsing.limits)
@@ -142,14 +143,14 @@ class _Reader:
         self._headers.buffer, self._headers.base = data, start
         return False
 
-    def _take(self, batch: Batch, run: Run, data: bytes) -> bool:
+    def _take(self, batch: Batch, run: RecordRun, data: bytes) -> bool:
         keys, shard = run.keys, self._file.shard
         if any(map(eq, keys, keys[1:])):  # one record with duplicate members
             return False
         offsets = (run.offsets + self._position).tolist()
         if not self._parsing.unsorted and (key := self._seen.conflict(keys, run.fields)):
             raise scattered(shard, key, offsets[keys.index(key)])
-        batch += zip(keys, repeat(run.fields), run.payloads(data, self._parsing), offsets, repeat(shard))
+        batch += as_records(zip(keys, repeat(run.fields), run.payloads(data, self._parsing), offsets, repeat(shard)))
         self._position = offsets[-1]
         return True
 
@@ -222,7 +223,7 @@ class _Reader:
                 doubt = f"The record before it, '{key[:200]}', is kept, and may lack an optional member."
                 error, fields = headers.error(f"{error.cause} {doubt}", error.offset or position, error.key), []
             if not self._after_damage:
-                batch.append(Damage(start if fields else position, error))
+                batch.append(CorruptRecord(start if fields else position, error))
             resumed = headers.next_header(position + BLOCK)
             self._position, self._after_damage = stop if resumed is None else resumed, True
 
@@ -237,11 +238,11 @@ class _Reader:
             ):  # its first members may be lost: it counts as part of the damage
                 return
         if problem:
-            batch.append(Damage(start, problem))
+            batch.append(CorruptRecord(start, problem))
         elif len(fields) > 1 or not is_note(key, fields):
             if self._seen.conflict((key,), fields) and not self._parsing.unsorted:
                 raise scattered(shard, key, start)
-            batch.append((key, fields, payloads, start, shard))
+            batch.append(Record(key, fields, payloads, start, shard))
 
     def _pass_zeros(self, position: int) -> int:
         """Tar has no other sign of a range that a download never wrote, so only the usual end is taken for one."""

@@ -12,7 +12,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError, warn
-from hf_shardsafe.formats.base import Batch, Damage, Format, Parsing, Record, overrun
+from hf_shardsafe.formats.base import Batch, CorruptRecord, Format, ParseOptions, Record, as_records, overrun
 from hf_shardsafe.formats.tfrecord.example_bulk import parse_examples, words_of
 from hf_shardsafe.storage.shard import File
 
@@ -55,14 +55,14 @@ class TFRecords(Format):
         return len(head) >= _HEADER and _masked_crc(head[:8]) == _unpack_header(head)[1]
 
     def encode(self, record: Record) -> Iterator[bytes]:
-        data = record[2][0]
+        data = record.payloads[0]
         for part in (struct.pack("<Q", len(data)), data):
             yield from (part, struct.pack("<I", _masked_crc(part)))
 
     def nests(self, record: Record) -> bool:
-        return any(_headers_in((record[2][0] or b"")[:_SEARCH_BYTES]))
+        return any(_headers_in((record.payloads[0] or b"")[:_SEARCH_BYTES]))
 
-    def read(self, file: File, start: int, stop: int | None, parsing: Parsing, chunk: int) -> Iterator[Batch]:
+    def read(self, file: File, start: int, stop: int | None, parsing: ParseOptions, chunk: int) -> Iterator[Batch]:
         end, size = _FAR if stop is None else stop, min(chunk, _FIRST_CHUNK) if stop is None else chunk
         lengths: dict[bytes, int] = {}
         while start < end:
@@ -85,7 +85,7 @@ class TFRecords(Format):
             except ShardError as error:
                 failure = error
             if failure and parsing.skip:
-                batch.append(Damage(start, failure))
+                batch.append(CorruptRecord(start, failure))
                 failure, resume = None, min(self.boundary(file, start + 1, parsing) or end, end)
             if failure:
                 raise failure
@@ -95,7 +95,9 @@ class TFRecords(Format):
             start, size = resume, min(chunk, size * 4)
 
     @staticmethod
-    def _parse(batch: Batch, data: bytes, base: int, file: File, parsing: Parsing, lengths: dict[bytes, int]) -> int:
+    def _parse(
+        batch: Batch, data: bytes, base: int, file: File, parsing: ParseOptions, lengths: dict[bytes, int]
+    ) -> int:
         """The sound records at the start of `data`. `lengths` remembers the headers that have been verified."""
         at, last = 0, len(data) - _FRAMING
         starts, stops, payloads = [], [], []
@@ -123,10 +125,10 @@ class TFRecords(Format):
         rows = parse_examples(data, starts, stops) if parsing.wanted is None else None
         offsets = [base - _HEADER + start for start in starts]
         contents = zip(payloads, rows or repeat(None), strict=False)
-        batch += zip(repeat(""), repeat(FIELDS), contents, offsets, repeat(file.shard))
+        batch += as_records(zip(repeat(""), repeat(FIELDS), contents, offsets, repeat(file.shard)))
         return at
 
-    def _parse_one(self, batch: Batch, data: bytes, start: int, file: File, parsing: Parsing) -> int:
+    def _parse_one(self, batch: Batch, data: bytes, start: int, file: File, parsing: ParseOptions) -> int:
         """A record that is longer than the chunk, or unsound."""
 
         def error(cause: str) -> ShardError:
@@ -148,12 +150,12 @@ class TFRecords(Format):
                 if len(stated) == 4:
                     if _masked_crc(payload) != _unpack_crc(stated)[0]:
                         raise error(f"a record's data is corrupt (bad CRC). {FETCH_AGAIN}")
-                    batch.append(("", FIELDS, (payload, None), start, file.shard))
+                    batch.append(Record("", FIELDS, (payload, None), start, file.shard))
                     return int(end)
         file.check()
         raise error(f"the file is truncated: it ends inside a record. {FETCH_AGAIN}")
 
-    def boundary(self, file: File, offset: int, parsing: Parsing) -> int | None:
+    def boundary(self, file: File, offset: int, parsing: ParseOptions) -> int | None:
         while len(data := file.read(offset, _SEARCH_BYTES)) >= _HEADER:
             for at, _ in _headers_in(data):
                 return offset + at

@@ -17,24 +17,24 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError, MissingFileError, SchemaError, ShardSafeError, redact, warn
-from hf_shardsafe.formats.base import Format, Parsing
+from hf_shardsafe.formats.base import Format, ParseOptions
 from hf_shardsafe.hf import combine
 from hf_shardsafe.hf.builder.options import ShardConfig, cache_folder
-from hf_shardsafe.hf.builder.resolver import Opener
-from hf_shardsafe.hf.dataset.spec import Recipe
+from hf_shardsafe.hf.builder.resolver import SourceResolver
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset
 from hf_shardsafe.hf.ranks import BorrowedFeatures, announce_features, pooled
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.discovery import Knowledge
+from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.sidecars import is_sidecar
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.pipeline.indexed_shards import Source
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import END, WHOLE
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Access, Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 #: Part of the cache key of prepared datasets. Raise it when the same files would give other rows.
 ROWS_VERSION = 1
@@ -61,8 +61,8 @@ class ShardBuilder(compat.Builder):
         limits = Limits.from_option(options.get("limits"))
         token = options.get("token") if "token" in given else getattr(download_config, "token", None)
         stored = {**getattr(download_config, "storage_options", {}), **(options.get("storage_options") or {})}
-        access = Access(token, stored, datasets.config.HF_ENDPOINT, limits, cache_folder(cache_dir))
-        self._lister = Lister(access)
+        storage = StorageConfig(token, stored, datasets.config.HF_ENDPOINT, limits, cache_folder(cache_dir))
+        self._lister = Lister(storage)
         self._listed: dict[str, list[Shard]] = {}
         files = options["data_files"] if "data_files" in given else self.DATA_FILES
         if files is not None and (not isinstance(files, compat.DataFilesDict) or options.get("pool_ranks")):
@@ -72,19 +72,19 @@ class ShardBuilder(compat.Builder):
         super().__init__(cache_dir, **{**options, "storage_options": dict(stored)})  # it writes the token into these
         config = self.config
         config.check(given)
-        access.shard_cache_bytes = config.shard_cache_bytes
+        storage.shard_cache_bytes = config.shard_cache_bytes
         skips = config.on_error == "skip"
         decode = self.decoder(
             limits=limits,
             skips=skips,
             max_error_rate=config.max_error_rate,
-            tokens={self.repo_id: token} if self.repo_id else {},
+            token_per_repo_id={self.repo_id: token} if self.repo_id else {},
         )
         if (chosen := config.columns or self._given_features) is not None:
             decode = replace(decode, features=dict.fromkeys(chosen), selection="chosen")
-        parsing = Parsing(limits, skips, config.ignore_zeros)
+        parsing = ParseOptions(limits, skips, config.ignore_zeros)
         index = config.index_place(given, self.base_path)
-        self.opener = Opener(self.FORMAT, access, self._lister, parsing, decode, index)
+        self.resolver = SourceResolver(self.FORMAT, storage, self._lister, parsing, decode, index)
         self._decode: Decode | None = None
         self.extend_cache_key(ROWS_VERSION, type(self).__qualname__, self.cache_key())
 
@@ -137,11 +137,11 @@ class ShardBuilder(compat.Builder):
         return {str(one.name): self._resolved(one.gen_kwargs["shards"]) for one in self.split_generators()}
 
     def _settle(self, records: Any) -> Decode:
-        return self.opener.settle(records, self._given_features, self._card_features, self.config.columns)
+        return self.resolver.settle(records, self._given_features, self._card_features, self.config.columns)
 
     def settled(self, splits: Mapping[str, Sequence[Shard]]) -> Decode:
         if self._decode is None:
-            self._decode = self._settle([] if self._given_features else self.opener.sampled(list(splits.values())))
+            self._decode = self._settle([] if self._given_features else self.resolver.sampled(list(splits.values())))
         return self._decode
 
     def _borrow(self, splits: Mapping[str, Sequence[Shard]], split: object, features: Any) -> BorrowedFeatures | None:
@@ -152,7 +152,7 @@ class ShardBuilder(compat.Builder):
                 f"Rank {rank} has no files, so it yields nothing while the others take their steps. Pass "
                 "pool_ranks=True to unite the ranks' lists, or give all ranks the same data_files and split by record."
             )
-        return None if features else BorrowedFeatures(load, self.opener.access.limits.features_seconds)
+        return None if features else BorrowedFeatures(load, self.resolver.storage.limits.features_seconds)
 
     def as_streaming_dataset(self, split: Any = None, base_path: str | None = None) -> Any:
         combine.install()
@@ -165,10 +165,12 @@ class ShardBuilder(compat.Builder):
         borrowed = self._borrow(splits, split, features)
 
         def streamed(shards: Sequence[Shard], name: Any) -> StreamingDataset:
-            recipe = Recipe(self.opener.node(shards, decode), features, borrowed, tokens=decode.tokens)
+            spec = DatasetSpec(
+                self.resolver.node(shards, decode), features, borrowed, token_per_repo_id=decode.token_per_repo_id
+            )
             shared = config.index == "build"
-            recipe = replace(recipe, asked_remainder=config.remainder, batch_size=config.batch_size, share_scan=shared)
-            return StreamingDataset(recipe.split_again(*job.live()) if config.pool_ranks else recipe, self.info, name)
+            spec = replace(spec, asked_remainder=config.remainder, batch_size=config.batch_size, share_scan=shared)
+            return StreamingDataset(spec.split_again(*job.live()) if config.pool_ranks else spec, self.info, name)
 
         if split is None:
             return datasets.IterableDatasetDict({name: streamed(splits[name], name) for name in names})
@@ -180,7 +182,7 @@ class ShardBuilder(compat.Builder):
         with Session() as session:
             shards = [shard for listed in splits.values() for shard in listed]
             unversioned = [shard for shard in shards if shard.size is None]
-            probed = session.each(lambda shard: session.probe(shard, self.opener.access), unversioned, parallel=True)
+            probed = session.each(lambda shard: session.probe(shard, self.resolver.storage), unversioned, parallel=True)
             self.extend_cache_key([f"{shard.size} {shard.version}" for shard in (*shards, *probed)])
         decode = self.settled(splits)
         try:
@@ -190,7 +192,7 @@ class ShardBuilder(compat.Builder):
             if decode.declared:
                 raise
             self._card_features = None
-            self._decode = self._settle(self.opener.everything(list(splits.values())))
+            self._decode = self._settle(self.resolver.everything(list(splits.values())))
             self.info.features = self._decode.features
             super().download_and_prepare(*args, **kwargs)
 
@@ -199,8 +201,10 @@ class ShardBuilder(compat.Builder):
         decode = replace(self.settled(splits), target="arrow")
         shards, encoder = self._resolved(list(shards)), Encoder(decode.features)
         owner = next((listed for listed in splits.values() if shards and shards[0] in listed), shards)
-        parsing = replace(self.opener.open(owner)[0].parsing, wanted=decode.wanted())
-        source = Source(Catalog(shards, self.FORMAT, self.opener.access, parsing, Knowledge("offsets")), parsing)
+        parsing = replace(self.resolver.open(owner)[0].parsing, wanted=decode.wanted())
+        source = IndexedShards(
+            Catalog(shards, self.FORMAT, self.resolver.storage, parsing, IndexInfo("offsets")), parsing
+        )
         if not decode.selection:
             decode.once.first("late")  # here a late field leads to a second build, not to a warning
         with reading() as context:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import as_lists, converter
 from hf_shardsafe.decode.conform import MisfitError
-from hf_shardsafe.decode.output_format import Presentation, row_converter
+from hf_shardsafe.decode.output_format import OutputFormat, row_converter
 from hf_shardsafe.decode.tables import Row, misfit, rows_from, table_from
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.pipeline.node import RowOp
@@ -40,7 +40,7 @@ class Call:
     with_indices: bool
     input_columns: list[str] | None
     keywords: dict[str, Any]
-    presentation: Presentation
+    output_format: OutputFormat
     remove_columns: Sequence[str] = ()
 
     @property
@@ -71,7 +71,7 @@ class Map(RowOp):
     reads_ahead: bool
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
-        call, present = self.call, self.call.presentation.for_rows()
+        call, present = self.call, self.call.output_format.for_rows()
         if self.reads_ahead:
             for chunk in chunks(rows, AWAITED_ROWS):
                 shown = [row if row is None or not present else present(row) for row in chunk]
@@ -94,7 +94,7 @@ class Keep:
     call: Call
 
     def __call__(self, row: Row, index: int) -> Any:
-        name = self.call.presentation.name
+        name = self.call.output_format.name
         present = row_converter(name) if name else None
         return self.call(present(row) if present else dict(row), index)
 
@@ -112,13 +112,13 @@ class Batched:
     typed: bool = False
 
     def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
-        call, presentation = self.call, self.call.presentation
-        table = presentation.is_table
+        call, output_format = self.call, self.call.output_format
+        table = output_format.is_table
         batches = [b for b in chunks(iter(rows), self.size) if not (self.drop_last and len(b) < (self.size or 0))]
         if self.as_lists or table:
-            inputs = list(map(presentation.for_batches(), batches))
+            inputs = list(map(output_format.for_batches(), batches))
         else:
-            inputs = list(presentation.rows(dict(batch[0]) for batch in batches))
+            inputs = list(output_format.rows(dict(batch[0]) for batch in batches))
         originals, results = [shown if table else dict(shown) for shown in inputs], []
         for batch, shown in zip(batches, inputs, strict=True):
             results.append(call(shown, list(range(first, first + len(batch))) if self.as_lists else first))
@@ -157,7 +157,7 @@ def _rows_of(batch: Row) -> Iterator[Row]:
 
 
 class _PerRow(RowOp):
-    blind = True
+    ignores_values = True
 
     def edit(self, row: Row, index: int) -> Row:
         raise NotImplementedError
@@ -203,7 +203,7 @@ class Rename(_PerRow):
 
 @dataclass(frozen=True)
 class Add(_PerRow):
-    indexed, blind = True, False
+    indexed, ignores_values = True, False
     name: str
     values: Any
 
@@ -218,12 +218,12 @@ class Unpack(RowOp):
     """Finishes the decoding that was left undone for a table format, which has since been taken off."""
 
     features: Any
-    tokens: Any
+    token_per_repo_id: Any
 
     def _value(self, value: Any, feature: Any) -> Any:
         if isinstance(feature, compat.MEDIA):
             encoded = feature.decode and isinstance(value, dict) and "bytes" in value
-            return feature.decode_example(value, token_per_repo_id=self.tokens) if encoded else value
+            return feature.decode_example(value, token_per_repo_id=self.token_per_repo_id) if encoded else value
         if isinstance(feature, dict) and isinstance(value, dict):
             return {key: self._value(item, feature.get(key)) for key, item in value.items()}
         if isinstance(value, list) and (element := compat.element_of(feature)) is not None:
@@ -240,10 +240,12 @@ class Cast(RowOp):
 
     changed: dict[str, Any]
     kept: tuple[str, ...] | None
-    tokens: Any
+    token_per_repo_id: Any
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
-        converters = {name: converter(feature, self.tokens, decode=True) for name, feature in self.changed.items()}
+        converters = {
+            name: converter(feature, self.token_per_repo_id, decode=True) for name, feature in self.changed.items()
+        }
         for row in rows:
             if row is not None:
                 row = dict(row) if self.kept is None else {column: row.get(column) for column in self.kept}

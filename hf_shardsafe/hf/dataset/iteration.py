@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.output_format import Presentation
+from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError, ShardSafeError, warn
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, Recipe
-from hf_shardsafe.hf.dataset.stock_iterable import Bridge
+from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
+from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
 from hf_shardsafe.hf.ranks import confirm_same_data, send_pending
 from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.loading import state
 from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Consumer, Line
+from hf_shardsafe.pipeline.node import Consumer, IndexedNode
 from hf_shardsafe.pipeline.rows import chunks
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.views.preview import dataset_html
@@ -27,22 +27,22 @@ _AMPLE_SHARDS = 1024
 
 
 class Iteration(compat.IterableDataset):
-    def __init__(self, recipe: Recipe, info: Any, split: Any) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
+        self._spec = spec
         self._epoch_was_set, self._epoch_at_load = False, 0
         self._to_resume: dict[str, Any] | None = None
         self._current: Callable[[], dict[str, Any]] | None = None
-        super().__init__(Bridge(recipe, self.num_shards), info, split, recipe.format, recipe.tokens)
-        self.stored_info().features = recipe.features
+        super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
+        self.stored_info().features = spec.features
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_current": None}
 
     @property
     def info(self) -> Any:
-        if self._recipe.borrowed and job.board():
-            self._recipe = self._recipe.untyped(self._recipe.borrowed.fetch())
-            self.stored_info().features = self._recipe.features
+        if self._spec.borrowed and job.board():
+            self._spec = self._spec.with_features(self._spec.borrowed.fetch())
+            self.stored_info().features = self._spec.features
         return self.stored_info()
 
     @property
@@ -52,7 +52,7 @@ class Iteration(compat.IterableDataset):
 
     @property
     def num_shards(self) -> int:
-        return max(sum(len(catalog.shards) for catalog in catalogs(self._recipe.node)), _AMPLE_SHARDS, job.live()[1])
+        return max(sum(len(catalog.shards) for catalog in catalogs(self._spec.node)), _AMPLE_SHARDS, job.live()[1])
 
     def __bool__(self) -> bool:
         return True
@@ -60,7 +60,7 @@ class Iteration(compat.IterableDataset):
     def __len__(self) -> int:
         """This rank's rows in an epoch. May scan the shards' headers, once. Raises TypeError where unknown."""
         send_pending()
-        if (length := self._recipe.length()) is None:
+        if (length := self._spec.length()) is None:
             raise TypeError(
                 "This dataset's length is not known ahead: it has no index (run `hf-shardsafe index`), or a filter, "
                 'a batched map, an endless repeat or on_error="skip" changes its count.'
@@ -68,30 +68,30 @@ class Iteration(compat.IterableDataset):
         return length
 
     def __repr__(self) -> str:
-        features, files = self._recipe.features, sum(len(c.shards) for c in catalogs(self._recipe.node))
+        features, files = self._spec.features, sum(len(c.shards) for c in catalogs(self._spec.node))
         names = "Unknown" if features is None else list(features)
-        facts = f"    features: {names},\n    files: {files},\n    steps: {self._recipe.node.signature()}"
+        facts = f"    features: {names},\n    files: {files},\n    steps: {self._spec.node.signature()}"
         return f"IterableDataset({{\n{facts}\n}})"
 
     def _repr_html_(self) -> str:
-        return dataset_html(self._recipe)
+        return dataset_html(self._spec)
 
     def set_epoch(self, epoch: int) -> None:
-        recipe = self._recipe
+        spec = self._spec
         send_pending()
         if job.live()[1] > 1 and callers.accelerate_divides():
-            if recipe.whole_split != UNSPLIT:
+            if spec.whole_split != UNSPLIT:
                 raise JobError(
                     "This dataset is already split among the ranks, and Accelerate is about to divide one rank's part "
                     "again, which would lose the rest. Give Accelerate and Trainer the whole dataset."
                 )
-            confirm_same_data(recipe.node, None)
+            confirm_same_data(spec.node, None)
         self._epoch_was_set = True
         super().set_epoch(epoch)
 
     def _state(self, seeds: list[int] | None, epoch: int, consumer: Consumer | None, position: Any) -> dict[str, Any]:
-        described = state.describe(self._recipe.node, "dataset")
-        reader = consumer and _reader(self._recipe, consumer)
+        described = state.describe(self._spec.node, "dataset")
+        reader = consumer and _reader(self._spec, consumer)
         return {
             **described,
             "seeds": seeds or described["seeds"],
@@ -108,7 +108,7 @@ class Iteration(compat.IterableDataset):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Iterations start from this position until one of them reaches the end, or `set_epoch` names another epoch."""
-        state.check(state_dict, self._recipe.node, "dataset", "epoch", "reader", "position")
+        state.check(state_dict, self._spec.node, "dataset", "epoch", "reader", "position")
         self._to_resume, self._current = deepcopy(dict(state_dict)), None
         self._epoch_at_load = self.epoch
 
@@ -127,42 +127,42 @@ class Iteration(compat.IterableDataset):
             saved = None
         if not saved:
             return None, self.epoch, None
-        if saved["reader"] not in (None, reader := _reader(self._recipe, consumer)):
+        if saved["reader"] not in (None, reader := _reader(self._spec, consumer)):
             fix = "A dataset's state belongs to one reader. hf_shardsafe.DataLoader resumes on any topology."
             raise state.refusal("the reader", saved["reader"], reader, fix)
         return saved["seeds"], saved["epoch"], saved["position"]
 
     def _mention_uneven(self) -> None:
-        recipe = self._recipe
-        ranks = recipe.whole_split[1]
+        spec = self._spec
+        ranks = spec.whole_split[1]
         if (
             ranks > 1
-            and recipe.remainder != "keep"
-            and not (isinstance(recipe.node, Line) and (recipe.line or recipe.remainder == "pad"))
+            and spec.remainder != "keep"
+            and not (isinstance(spec.node, IndexedNode) and (spec.line or spec.remainder == "pad"))
         ):
-            uncounted = any(catalog.known.level == "bytes" for catalog in catalogs(recipe.node))
+            uncounted = any(catalog.known.level == "bytes" for catalog in catalogs(spec.node))
             cause = (
                 "The shards have no index, so they are cut by bytes" if uncounted else "A step changes the row count"
             )
             fix = "Run `hf-shardsafe index`, or use" if uncounted else "Use"
             message = f"{cause}: ranks may take different numbers of steps. {fix} hf_shardsafe.DataLoader."
-            if uncounted and recipe.asked_remainder:
-                raise ShardSafeError(f'remainder="{recipe.remainder}" cannot be kept to. {message}')
+            if uncounted and spec.asked_remainder:
+                raise ShardSafeError(f'remainder="{spec.remainder}" cannot be kept to. {message}')
             if not job.worker()[0]:
-                recipe.once.warn("uneven", message)
+                spec.once.warn("uneven", message)
 
-    def _rows(self, presentation: Presentation) -> Iterator[Any]:
-        recipe, (worker, workers) = self._recipe, job.worker()
-        if recipe.whole_split[1] == job.live()[1] > 1:
-            confirm_same_data(recipe.node, None)
+    def _rows(self, output_format: OutputFormat) -> Iterator[Any]:
+        spec, (worker, workers) = self._spec, job.worker()
+        if spec.whole_split[1] == job.live()[1] > 1:
+            confirm_same_data(spec.node, None)
         send_pending()
         self._mention_uneven()
-        batch_size = (recipe.batch_size or callers.torch_batch_size() or 1) if workers > 1 else 1
-        consumer = Consumer(*recipe.split, worker, workers, batch_size, recipe.remainder)
+        batch_size = (spec.batch_size or callers.torch_batch_size() or 1) if workers > 1 else 1
+        consumer = Consumer(*spec.split, worker, workers, batch_size, spec.remainder)
         seeds, epoch, position = self._start(consumer)
-        node = recipe.decoded_for(presentation).node
-        if recipe.split != UNSPLIT and not worker:
-            recipe.length()  # logs the remainder
+        node = spec.decoded_for(output_format).node
+        if spec.split != UNSPLIT and not worker:
+            spec.length()  # logs the remainder
         with reading(epoch) as context:
             stream = (node.reseeded(seeds) if seeds else node).stream(context, consumer, position)
             where = stream.position
@@ -176,31 +176,31 @@ class Iteration(compat.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         self._current = None
-        return self._recipe.presentation.rows(self._rows(self._recipe.presentation))
+        return self._spec.output_format.rows(self._rows(self._spec.output_format))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        presentation = self._recipe.presentation
-        present = presentation.for_batches()
-        for rows in chunks(self._rows(presentation), batch_size if batch_size and batch_size > 0 else None):
+        output_format = self._spec.output_format
+        present = output_format.for_batches()
+        for rows in chunks(self._rows(output_format), batch_size if batch_size and batch_size > 0 else None):
             if not drop_last_batch or len(rows) == batch_size:
                 yield present(rows)
 
     def to_stock(self, parts: int | None = None) -> Any:
         """The same rows in a stock dataset. A split that is still pending becomes the stock one."""
-        recipe = self._recipe
-        stock = self.as_stock(Bridge(replace(recipe, split=UNSPLIT, features=self.features), parts or 64))
-        return stock if recipe.split == UNSPLIT else compat.STOCK["split"](stock, *recipe.split)
+        spec = self._spec
+        stock = self.as_stock(StockExamplesIterable(replace(spec, split=UNSPLIT, features=self.features), parts or 64))
+        return stock if spec.split == UNSPLIT else compat.STOCK["split"](stock, *spec.split)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        recipe = self.with_known_features()._recipe.bound()
-        files = max(1, sum(len(catalog.shards) for catalog in catalogs(recipe.node)))
-        return Iteration(recipe, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)
+        spec = self.with_known_features()._spec.bound()
+        files = max(1, sum(len(catalog.shards) for catalog in catalogs(spec.node)))
+        return Iteration(spec, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)
 
 
-def _reader(recipe: Recipe, consumer: Consumer) -> dict[str, Any]:
+def _reader(spec: DatasetSpec, consumer: Consumer) -> dict[str, Any]:
     """What a position depends on. Ranks of a counted dataset advance alike, so one's state serves them all."""
-    rank, world_size = recipe.whole_split
-    alike = recipe.line is not None and (consumer.num_workers == 1 or consumer.remainder != "keep")
+    rank, world_size = spec.whole_split
+    alike = spec.line is not None and (consumer.num_workers == 1 or consumer.remainder != "keep")
     return {
         "rank": None if alike else rank,
         "world_size": world_size,

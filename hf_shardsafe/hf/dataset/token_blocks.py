@@ -13,12 +13,12 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset, recipe_of
-from hf_shardsafe.index.discovery import Knowledge
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.scan import Measure
 from hf_shardsafe.pipeline import compose
-from hf_shardsafe.pipeline.byte_range_shards import Uncounted
-from hf_shardsafe.pipeline.indexed_shards import Source, catalogs
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards, catalogs
 from hf_shardsafe.pipeline.shuffle import Shuffled
 from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 
@@ -43,7 +43,7 @@ class _Tokens:
         tokens = np.asarray(tokens)
         if tokens.ndim != 1 or (tokens.dtype != self.dtype and not np.array_equal(tokens.astype(self.dtype), tokens)):
             cause = f"'{self.column}' is not a flat array that fits {self.dtype}. Give a wider type in features=."
-            raise ShardError(cause, shard=record[4].url, key=record[0], offset=record[3])
+            raise ShardError(cause, shard=record.shard.url, key=record.key, offset=record.offset)
         return tokens
 
     def count(self, record: Record) -> int:
@@ -61,33 +61,33 @@ def token_blocks(dataset: Any, column: str, block_size: int) -> StreamingDataset
     resume as records do. The tokens after the last whole block are left out. No token is delivered twice in
     an epoch, unless the dataset was loaded with `remainder="pad"`.
     """
-    recipe = recipe_of(dataset, "token_blocks")
-    node: Any = recipe.node
-    plain = all(isinstance(step, Source | Uncounted | Shuffled) for step in list(node.walk())[1:])
+    spec = spec_of(dataset, "token_blocks")
+    node: Any = spec.node
+    plain = all(isinstance(step, IndexedShards | ByteRangeShards | Shuffled) for step in list(node.walk())[1:])
     if (
         not plain
         or not isinstance(decode := getattr(node, "op", None), Decode)
         or decode.skips
-        or recipe.built_in != UNSPLIT
+        or spec.built_in != UNSPLIT
     ):
         raise ShardSafeError(
             "token_blocks counts tokens ahead, so it needs the dataset as loaded (or only shuffled or split), "
             'with on_error="raise". Apply other steps to its result.'
         )
-    element = compat.element_of((recipe.features or {}).get(column))
+    element = compat.element_of((spec.features or {}).get(column))
     if not getattr(element, "dtype", "").startswith(("int", "uint")) or block_size < 1:
         raise ShardSafeError(
             f"token_blocks needs a positive block_size and a column of integer arrays, but '{column}' is "
-            f"{(recipe.features or {}).get(column)} and block_size is {block_size}."
+            f"{(spec.features or {}).get(column)} and block_size is {block_size}."
         )
-    features = datasets.Features({column: recipe.features[column]})
+    features = datasets.Features({column: spec.features[column]})
     tokens = _Tokens(replace(decode, features=features, selection="chosen", target="tensors"), column, element.dtype)
     measure = Measure(f"tokens {column}", tokens.wanted, tokens.count)
-    catalog = replace(catalogs(node)[0], known=Knowledge("offsets"), measure=measure, once=Once())
-    source = Source(catalog, replace(catalog.parsing, wanted=tokens.wanted))
+    catalog = replace(catalogs(node)[0], known=IndexInfo("offsets"), measure=measure, once=Once())
+    source = IndexedShards(catalog, replace(catalog.parsing, wanted=tokens.wanted))
     blocks: Any = TokenBlocks(source, column, int(block_size), tokens, element.dtype)
     for shuffle in node.shuffles():
         blocks = compose.shuffled(blocks, shuffle)
-    recipe = replace(recipe.untyped(features), asked_remainder=recipe.asked_remainder or "drop", share_scan=True)
-    packed: StreamingDataset = dataset.derived(recipe, blocks)
+    spec = replace(spec.with_features(features), asked_remainder=spec.asked_remainder or "drop", share_scan=True)
+    packed: StreamingDataset = dataset.derived(spec, blocks)
     return packed
