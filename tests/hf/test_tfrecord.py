@@ -42,7 +42,9 @@ def write(path, count, first=0, codec="plain"):
 
 
 def frame(path, payloads):
-    path.write_bytes(b"".join(part for data in payloads for part in TFRecords().encode(Record("", (), [data], 0, None))))
+    path.write_bytes(
+        b"".join(part for data in payloads for part in TFRecords().encode(Record("", (), [data], 0, None)))
+    )
     return str(path)
 
 
