@@ -60,12 +60,12 @@ class IndexedShards(IndexedNode):
             yield number, start - end + total, min(stop, end) - end + total, total
             start = end
 
-    def blocks(self, session: Session) -> tuple[Runs, bool]:
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
         """What a shuffle moves, and whether every shard can seek."""
         catalog, counts = self.catalog, self.catalog.counts(session)
         entries = [catalog.entry(session, n) if catalog.has_offsets(n) else None for n in range(len(counts))]
         seekable = np.array([bool(entry and not entry.compression) for entry in entries], dtype=bool)
         size = sum(entry.size for entry in entries if entry and not entry.compression)
         records = int(counts[seekable].sum())
-        blocks = cut_blocks(counts, seekable, block_length(records, len(counts), size))
+        blocks = cut_blocks(counts, seekable, block_length(records, len(counts), size, ranks))
         return blocks, bool(seekable.all())

@@ -22,7 +22,7 @@ from hf_shardsafe.storage.session import Session
 def _blocks(line: IndexedNode, session: Session) -> tuple[Runs, bool]:
     """What a shuffle moves, and whether single records are cheap to seek to."""
     if isinstance(line, IndexedShards):
-        return line.blocks(session)
+        return line.blocks(session, 1)
     if isinstance(line, Rows):
         return _blocks(line.child, session)
     if isinstance(line, Excerpt):
@@ -31,7 +31,7 @@ def _blocks(line: IndexedNode, session: Session) -> tuple[Runs, bool]:
         return Runs(inside.starts - line.start, inside.lengths), seekable
     plain = not line.shuffles() and all(c.known.level == "offsets" and not c.compressed for c in catalogs(line))
     length = line.length(session)
-    return even_blocks(length) if plain else Runs.of([(0, length)]), plain
+    return even_blocks(length, 1) if plain else Runs.of([(0, length)]), plain
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,13 +25,24 @@ _TYPICAL_ROW_BYTES = 4096
 _FEWEST_BLOCKS = 128
 _AMPLE_BLOCKS = 4096
 _BLOCKS_PER_SHARD = 8
+_BLOCKS_PER_RANK = 96  # 12 for each of 8 workers, so that a batch of 32 draws on about 10 shards
+_SMALL_JOB_RANKS = 8
 
 
-def block_length(records: int, shards: int, size: int) -> int:
-    """Records per block: long reads first, unless that leaves a small dataset too few blocks to mix."""
+def blocks_for_job(ranks: int) -> int:
+    """The fewest blocks that give every worker of a large job many places to draw on.
+
+    Ranks may differ in their number of workers, and must still cut the same blocks, so only the ranks count.
+    """
+    return _BLOCKS_PER_RANK * ranks if ranks > _SMALL_JOB_RANKS else 1
+
+
+def block_length(records: int, shards: int, size: int, ranks: int = 1) -> int:
+    """Records per block: long reads first, unless that leaves too few blocks to mix."""
     long_read = _LONG_READ_BYTES * records // max(size, 1)
     ample = records // max(_AMPLE_BLOCKS, _BLOCKS_PER_SHARD * shards)
-    return max(1, ample, min(long_read, records // _FEWEST_BLOCKS))
+    length = max(ample, min(long_read, records // _FEWEST_BLOCKS))
+    return max(1, min(length, records // blocks_for_job(ranks)))
 
 
 def lane_count(seekable: bool) -> int:
@@ -48,9 +59,10 @@ def cut_blocks(counts: Integers, seekable: NDArray[np.bool_], length: int) -> Ru
     return Runs(np.cumsum(lengths) - lengths, lengths)
 
 
-def even_blocks(records: int) -> Runs:
+def even_blocks(records: int, ranks: int) -> Runs:
     """Blocks for a line whose positions are not a shard's records."""
-    return cut_blocks(np.array([records]), np.array([True]), block_length(records, 1, records * _TYPICAL_ROW_BYTES))
+    length = block_length(records, 1, records * _TYPICAL_ROW_BYTES, ranks)
+    return cut_blocks(np.array([records]), np.array([True]), length)
 
 
 def scatter(blocks: Runs, epoch: tuple[int, ...]) -> Runs:

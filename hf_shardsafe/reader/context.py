@@ -23,12 +23,15 @@ class Context:
     """`epoch` is followed by the lap of each repeat above the reader.
 
     `lane_records` is set where many spans are open at once, to how many records each gives in its turn.
+
+    `ranks` is the world size that the epoch began on. A shuffle cuts finer blocks for a larger job.
     """
 
     session: Session
     epoch: tuple[int, ...] = (0,)
     lane_records: int = 0
     error_budget: ErrorBudget = field(default_factory=ErrorBudget)
+    ranks: int = 1
 
     def read_ahead(self, record_bytes: int) -> ReadAhead:
         """A lane keeps its part of the next window in flight while the current one is consumed."""
@@ -51,7 +54,7 @@ class Context:
 
     def frozen(self) -> Context:
         """The order of epoch 0, which decides what `take`, `skip` and `shard` select."""
-        return replace(self, epoch=(0,))
+        return replace(self, epoch=(0,), ranks=1)
 
 
 @cache
