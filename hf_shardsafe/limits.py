@@ -18,9 +18,11 @@ class Limits:
     expanded_bytes: int = 1 << 30
     json_depth: int = 500
     brace_names: int = 1_000_000
+    buffer_bytes: int = 512 << 20
     local_scan_bytes: int = 16 << 30
     remote_scan_bytes: int = 32 << 20
     retries: int = 8
+    outage_seconds: float = 900
     stall_seconds: float = 30
     features_seconds: float = 60
     wait_seconds: float = 1800
