@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.compression import InflatedFile, detect
@@ -19,6 +19,8 @@ from hf_shardsafe.storage.shard import File, Shard
 HEAD_BYTES = 512
 CHUNK_BYTES = 3 << 20
 BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
+
+KeySplit = Literal["first", "last"]
 
 
 class Record(NamedTuple):
@@ -53,14 +55,25 @@ def no_field(_: str) -> bool:
 
 @dataclass(frozen=True)
 class ParseOptions:
-    """`usual` holds the fields of a whole record: next to damage, only such records are trusted."""
+    """How the bytes of a shard become records."""
 
     limits: Limits = field(default_factory=Limits)
+    #: Give a `CorruptRecord` for damage, and read on.
     skip: bool = False
+    #: Read on past a tar's end blocks.
     ignore_zeros: bool = False
+    #: Allow a key to return with other fields.
     unsorted: bool = False
+    #: The fields of a whole record. Next to damage, only such records are trusted.
     usual: frozenset[str] | None = None
+    #: Which fields to read the bytes of, if not all.
     wanted: Callable[[str], bool] | None = None
+    #: The dot of a member's file name at which its key ends.
+    key_split: KeySplit = "first"
+    #: The rule of version 1 indexes and states: hidden files and links to folders count as members.
+    keep_hidden: bool = False
+    #: Called with the name of each member that only `keep_hidden` would count.
+    on_hidden: Callable[[str], object] | None = None
 
 
 class RecordRun(NamedTuple):
