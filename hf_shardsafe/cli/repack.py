@@ -15,7 +15,6 @@ from pathlib import Path
 import yaml
 
 from hf_shardsafe.cli import Report, publishing
-from hf_shardsafe.cli.index import Indexer
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.errors import ShardError, ShardSafeError
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, ParseOptions, Record
@@ -26,6 +25,7 @@ from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.tables.indexer import Indexer
 
 
 @dataclass

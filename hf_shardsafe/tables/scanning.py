@@ -1,15 +1,13 @@
-"""Scanning many shards on several cores, and on several ranks under torchrun."""
+"""Scanning many shards on several cores."""
 
 from __future__ import annotations
 
 import multiprocessing
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 
-from hf_shardsafe.index.catalog import Catalog, SharedScan, progress
+from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.storage.session import Session
 
@@ -41,21 +39,3 @@ def scan_all(catalog: Catalog, numbers: Sequence[int], jobs: int) -> None:
             catalog.adopt(number, entry)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def launched_ranks(seconds: float) -> Iterator[tuple[int, SharedScan | None]]:
-    """This process's rank, and the way to share the scan if a launcher started several."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "MASTER_ADDR" not in os.environ:
-        yield 0, None
-        return
-    from datetime import timedelta
-
-    import torch.distributed as dist
-
-    from hf_shardsafe.distributed import job
-
-    dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
-    yield dist.get_rank(), job.SharedWork.of_this_job(seconds)
-    dist.barrier()  # rank 0 may hold the store
-    dist.destroy_process_group()
