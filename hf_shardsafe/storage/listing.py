@@ -19,8 +19,10 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.filesystem import open_filesystem, version_of
 from hf_shardsafe.storage.hub import as_hub_url, parse_hub, pin
 from hf_shardsafe.storage.local import describe_local
+from hf_shardsafe.storage.part_names import is_part, parse_part
 from hf_shardsafe.storage.retry import RetryPolicy
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, protocol_of, split_folder
+from hf_shardsafe.storage.split_archives import join_parts
 
 _CHAINED = re.compile(r"(zip|tar|gzip|bz2|xz|zstd|lz4|libarchive)://|(simplecache|filecache|blockcache|cached)::")
 _RANGE = re.compile(r"\{(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?\}")
@@ -123,20 +125,34 @@ class Lister:
         return (name if "://" in name else f"{protocol_of(pattern)}://{name}") + chain + rest
 
     def describe(self, urls: Sequence[str]) -> list[Shard]:
-        """Add sizes and versions, where the storage lists them."""
+        """Add sizes and versions, where the storage lists them, and make one shard of a split archive's parts."""
         neighbours = Counter(split_folder(url)[0] for url in urls if "://" in url)
         shards = []
         for url in urls:
-            folder, name = split_folder(url)
-            if "://" not in url:
-                shards.append(describe_local(url))
-            elif is_http(url):
-                shards.append(Shard(url))
-            elif "::" in url or not (parse_hub(url) or neighbours[folder] > _FEW):
-                shards.append(self._describe_one(url))
-            else:
-                shards.append((self.folder(folder) or {}).get(name) or self._describe_one(url))
-        return shards
+            try:
+                shards.append(self._describe(url, neighbours[split_folder(url)[0]]))
+            except MissingFileError:
+                if len(parts := self._parts_named(url)) < 2:
+                    raise
+                shards += parts
+        return join_parts(shards, self._storage)
+
+    def _describe(self, url: str, neighbours: int) -> Shard:
+        if "://" not in url:
+            return describe_local(url)
+        if is_http(url):
+            return Shard(url)
+        if "::" in url or not (parse_hub(url) or neighbours > _FEW):
+            return self._describe_one(url)
+        folder, name = split_folder(url)
+        return (self.folder(folder) or {}).get(name) or self._describe_one(url)
+
+    def _parts_named(self, url: str) -> list[Shard]:
+        """The parts of the split archive that `url` names as a whole, such as x.tar.aa and x.tar.ab for x.tar."""
+        folder, whole = split_folder(url)
+        names = (self.folder(folder) or {}) if "://" in url else glob.glob(f"{glob.escape(whole)}*", root_dir=folder)
+        parts = [name for name in sorted(names) if (part := parse_part(name)) and part.whole == whole]
+        return [file for name in parts if is_part(name) and (file := self.find(folder, name))]
 
     def _describe_one(self, url: str) -> Shard:
         pinned = pin(url, self._storage, self._commits)

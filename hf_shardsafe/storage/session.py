@@ -17,7 +17,7 @@ from hf_shardsafe.storage.filesystem import FsspecFile, open_filesystem
 from hf_shardsafe.storage.http import HttpFile
 from hf_shardsafe.storage.http_client import HttpClient
 from hf_shardsafe.storage.hub import parse_hub
-from hf_shardsafe.storage.local import LocalFile
+from hf_shardsafe.storage.joined import JoinedRemote, open_local
 from hf_shardsafe.storage.prefetch import NO_READ_AHEAD, PrefetchedFile, ReadAhead
 from hf_shardsafe.storage.retry import RefusedError
 from hf_shardsafe.storage.shard import File, Remote, Shard, StorageConfig, is_http
@@ -78,6 +78,8 @@ class Session:
         return self.pool("async").submit(self._loop.run_until_complete, work).result()
 
     def _remote(self, shard: Shard, storage: StorageConfig) -> Remote:
+        if shard.parts:
+            return JoinedRemote(shard, storage.metadata_of(shard), lambda part: self._remote(part, storage))
         location = shard.location
         if is_http(location) or parse_hub(location):
             client = self._clients.setdefault(storage, HttpClient(storage.limits, self._stopped))
@@ -89,7 +91,7 @@ class Session:
         self, shard: Shard, storage: StorageConfig, read_ahead: ReadAhead = NO_READ_AHEAD, stop: int | None = None
     ) -> File:
         if shard.is_local:
-            return LocalFile(shard)
+            return open_local(shard)
         remote = self._remote(shard, storage)
         if storage.shard_cache_bytes:
             remote = CachedRemote(shard, remote, storage)

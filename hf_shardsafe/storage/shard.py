@@ -26,12 +26,21 @@ def split_folder(url: str) -> tuple[str, str]:
 
 
 class Shard(NamedTuple):
-    """A file as the listing found it. `url` is what rows show; `pinned` names a Hub file by commit."""
+    """A file as the listing found it. `url` is what rows show; `pinned` names a Hub file by commit.
+
+    A split archive has `parts`, and no file need exist at its `url`.
+    """
 
     url: str
     size: int | None = None
     version: str | None = None
     pinned: str | None = None
+    parts: tuple[Shard, ...] = ()
+
+    @property
+    def files(self) -> tuple[Shard, ...]:
+        """The files that hold the shard's bytes."""
+        return self.parts or (self,)
 
     @property
     def location(self) -> str:
