@@ -10,21 +10,28 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.formats.compression import InflatedFile, detect
+from hf_shardsafe.formats.deferred import DeferPayload, Deferred
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import File, Shard
 
 HEAD_BYTES = 512
 CHUNK_BYTES = 3 << 20
+FIRST_CHUNK_BYTES = 1 << 15
+#: An offset past the end of any file.
+FAR = 1 << 62
 BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
+_SHOWN_BYTES = 48
 
 KeySplit = Literal["first", "last"]
+#: A member's bytes, unless `ParseOptions` asked for less: a promise of them, their number, or nothing.
+Payload = bytes | Deferred | int | None
 
 
 class Record(NamedTuple):
-    """One stored record, not yet decoded. `payloads` has each field's bytes, or None where they were not wanted."""
+    """One stored record, not yet decoded. `payloads` has a `Payload` for each field."""
 
     key: str
     fields: tuple[str, ...]
@@ -46,7 +53,8 @@ class CorruptRecord:
     error: ShardError
 
 
-Batch = list[Any]  # of Record and, when skipping, Damage
+#: Holds `Record` and, only when skipping, `CorruptRecord`. A union would cost every reader a check of each item.
+Batch = list[Any]
 
 
 def no_field(_: str) -> bool:
@@ -70,10 +78,16 @@ class ParseOptions:
     wanted: Callable[[str], bool] | None = None
     #: The dot of a member's file name at which its key ends.
     key_split: KeySplit = "first"
-    #: The rule of version 1 indexes and states: hidden files and links to folders count as members.
+    #: The rule of version 1 indexes and states: hidden files, and links that add nothing, count as members.
     keep_hidden: bool = False
     #: Called with the name of each member that only `keep_hidden` would count.
     on_hidden: Callable[[str], object] | None = None
+    #: Give the size of a tar member that is not wanted as its payload, in place of None.
+    sizes: bool = False
+    #: The fields that the decoder can take as `Deferred` payloads, because a filter may never look at them.
+    deferred: Callable[[str], bool] | None = None
+    #: Set by the reader for one span. The parser asks it before it reads a payload on its own (not in bulk).
+    defer_payload: DeferPayload | None = None
 
 
 class RecordRun(NamedTuple):
@@ -88,18 +102,24 @@ class RecordRun(NamedTuple):
     stops: Integers
     offsets: Integers
 
-    def payloads(self, data: Any, parsing: ParseOptions) -> Iterator[tuple[Any, ...]]:
-        columns = [
-            (data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True))
-            if parsing.wanted is None or parsing.wanted(name)
-            else repeat(None, len(self.keys))
-            for name, starts, stops in zip(self.fields, self.starts.T, self.stops.T, strict=True)
-        ]
+    def payloads(self, data: Any, parsing: ParseOptions) -> Iterator[tuple[Payload, ...]]:
+        """Each record's payloads, copied out of `data`, which is any buffer whose slices are bytes."""
+        columns: list[Iterator[Payload]] = []
+        for name, starts, stops in zip(self.fields, self.starts.T, self.stops.T, strict=True):
+            if parsing.wanted is None or parsing.wanted(name):
+                columns.append(data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
+            elif parsing.sizes:
+                columns.append(iter((stops - starts).tolist()))
+            else:
+                columns.append(repeat(None, len(self.keys)))
         return zip(*columns, strict=True)
 
 
 class Format(ABC):
+    """How records are stored in one kind of file."""
+
     name: ClassVar[str]
+    #: Finds the end of a name that says that the file has this format.
     file_names: ClassVar[re.Pattern[str]]
     #: How a written file is named, and what ends it.
     suffix: ClassVar[str]
@@ -159,6 +179,13 @@ class Format(ABC):
         if head.startswith(b"PK\3\4"):
             return f"this is a zip archive, not a {self.name} file. Extract it, or use a zip://*::URL pattern."
         return None
+
+
+def wrong_start(format_name: str, damage: str, head: bytes) -> str:
+    """The cause and the fix for a file that does not begin as its format does."""
+    return (
+        f"this is not a {format_name} file, or {damage}. It begins with {bytes(head[:_SHOWN_BYTES])!r}. {FETCH_AGAIN}"
+    )
 
 
 def overrun(shard: Shard, offset: int, stop: int) -> MisalignedError:

@@ -15,10 +15,11 @@ from support.shards import flat
 from hf_shardsafe import ShardError
 from hf_shardsafe.decode.members import load_json
 from hf_shardsafe.formats.base import CorruptRecord, ParseOptions, no_field
-from hf_shardsafe.formats.tar import format as tar
+from hf_shardsafe.formats.tar import reader
+from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.storage.shard import Shard
 
-TAR = tar.Tar()
+TAR = Tar()
 
 
 class Memory:
@@ -153,7 +154,7 @@ def test_skipping_gives_only_whole_records_and_spans_agree(block, blocks, filler
 
 def test_runs_of_small_records_take_the_bulk_path(monkeypatch):
     runs = []
-    monkeypatch.setattr(tar, "parse_run", lambda *args, real=tar.parse_run: runs.append(real(*args)) or runs[-1])
+    monkeypatch.setattr(reader, "parse_run", lambda *args, real=reader.parse_run: runs.append(real(*args)) or runs[-1])
     for fmt, mtime in ((tarfile.USTAR_FORMAT, 1), (tarfile.PAX_FORMAT, 1.5)):
         runs.clear()
         parse(pack([entry(name, data, mtime=mtime) for name, data in basic(1000)[0]], fmt))

@@ -94,7 +94,7 @@ def test_a_repeated_key_with_the_same_fields_is_another_record(tmp_path):
 
 def test_a_readme_with_other_members_is_a_record(tmp_path):
     path = shard(tmp_path, [("a/README.txt", b"x"), ("a/README.cls", b"1"), ("README.txt", b"about"), (".b.cls", b"2")])
-    assert [row["__key__"] for row in load(path)] == ["a/README", ".b"]
+    assert [row["__key__"] for row in load(path)] == ["a/README"]
 
 
 def test_a_nested_tar_past_the_sample_is_an_error_under_byte_cuts(tmp_path):

@@ -2,180 +2,286 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+from typing import NamedTuple
 from zlib import adler32
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
+from hf_shardsafe.formats.base import wrong_start
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.storage.part_names import advice_on_parts
 from hf_shardsafe.storage.shard import File
 
 BLOCK = 512
 ZERO_BLOCK = bytes(BLOCK)
-REGULAR, HARD_LINK, SYMBOLIC_LINK, SPARSE, OTHER = range(5)
+#: The kinds of member. They are plain integers because the reader compares one for each member.
+REGULAR, HARD_LINK, SYMBOLIC_LINK, SPARSE, FOLDER, OTHER = range(6)
 #: The pax records that change how a member is read all hold one of these.
 PAX_WORDS = (b"path=", b"size=", b"sparse")
 
-_KINDS = {**dict.fromkeys(b"0\x007", REGULAR), ord("1"): HARD_LINK, ord("2"): SYMBOLIC_LINK, ord("S"): SPARSE}
-_EXTENSIONS = b"xXgLK"
-_WITHOUT_DATA = b"123456"
+# Where the fields of a header lie.
+NAME = slice(0, 100)
+SIZE_DIGITS = slice(124, 135)
+SIZE_END = 135
+CHECKSUM_DIGITS = slice(148, 154)
+CHECKSUM_END = slice(154, 156)
+TYPE_FLAG = 156
+MAGIC = slice(257, 262)
+PREFIX_START = 345
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_LINK_TARGET = slice(157, 257)
+_PREFIX = slice(PREFIX_START, 500)
+_SPARSE_MAP_GOES_ON = 482
+_SPARSE_BLOCK_GOES_ON = 504
+
+REGULAR_FLAG, PAX_FLAG, SPACE = b"0x "
+_GLOBAL_FLAG, _SPARSE_FLAG, _VOLUME_FLAG = b"gSM"
+_KINDS = {
+    **dict.fromkeys(b"0\x007", REGULAR),
+    ord("1"): HARD_LINK,
+    ord("2"): SYMBOLIC_LINK,
+    ord("5"): FOLDER,
+    _SPARSE_FLAG: SPARSE,
+}
+_EXTENSION_FLAGS = b"xXgLK"
+_GNU_EXTENSIONS = {ord("L"): b"path", ord("K"): b"linkpath"}
+_FLAGS_WITHOUT_DATA = b"123456"
+#: A checksum is taken with spaces in its own place.
+BLANK_CHECKSUM = 8 * SPACE
+_BASE_256 = 0x80
 _PAX_LENGTH = re.compile(rb"(\d{1,9}) ([^=]+)=")
+_PAX_SIZE = re.compile(rb" *0*(\d{1,19}) *")
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0.*)?", re.DOTALL)
-_AHEAD = 4096
+_READ_AHEAD_BYTES = 4096
 _SEARCH_BYTES = 1 << 16
 _MOST_EXTENSIONS = 16
-
-#: Name, kind, offset of its data, size, offset of the next member, link target.
-Member = tuple[bytes, int, int, int, int, bytes]
-
-
-def _number(field: bytes) -> int | None:
-    if field[0] == 0x80:  # base 256
-        return int.from_bytes(field[1:], "big")
-    match = _OCTAL.fullmatch(field)
-    return int(match[1] or b"0", 8) if match else None
+_IMPOSSIBLE_SIZE = 1 << 62
+_new_tuple = tuple.__new__
 
 
-def is_header(block: bytes) -> bool:
-    """Whether the block's checksum holds. Some old writers sum signed bytes."""
-    if len(block) < BLOCK or not block[148:156].strip(b"\0 "):
-        return False
-    summed = block[:148] + block[156:BLOCK]
-    total = sum(summed) + 8 * 32
-    return _number(block[148:156]) in (total, total - 256 * sum(byte > 127 for byte in summed))
+class Member(NamedTuple):
+    """One file in a tar. Its bytes begin at `data_offset`, and the next member's header at `end`."""
+
+    name: bytes
+    kind: int
+    data_offset: int
+    size: int
+    end: int
+    link_target: bytes = b""
+
+    @property
+    def is_listed_again(self) -> bool:
+        """GNU tar stores a file that it was given twice as a hard link to its own name."""
+        return self.kind == HARD_LINK and posixpath.normpath(self.link_target) == posixpath.normpath(self.name)
 
 
 def text(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
+def is_header(block: bytes) -> bool:
+    """Whether the block's checksum holds. Some old writers sum signed bytes."""
+    if len(block) < BLOCK or not block[_CHECKSUM].strip(b"\0 "):
+        return False
+    summed = block[: _CHECKSUM.start] + block[_CHECKSUM.stop : BLOCK]
+    unsigned = sum(summed) + BLANK_CHECKSUM
+    signed = unsigned - 256 * sum(byte > 127 for byte in summed)
+    return _number(block[_CHECKSUM]) in (unsigned, signed)
+
+
+def _number(field: bytes) -> int | None:
+    if field[0] == _BASE_256:
+        return int.from_bytes(field[1:], "big")
+    match = _OCTAL.fullmatch(field)
+    return int(match[1] or b"0", 8) if match else None
+
+
+def _padded(size: int) -> int:
+    return (size + BLOCK - 1) & -BLOCK
+
+
+def _until_nul(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _stored_name(header: bytes) -> bytes:
+    name = _until_nul(header[NAME])
+    if header[PREFIX_START] and header.startswith(b"ustar\0", MAGIC.start):
+        return _until_nul(header[_PREFIX]) + b"/" + name
+    return name
+
+
 class Headers:
     """Reads through a small buffer, so that a large payload goes from the file to its row in one copy."""
 
     def __init__(self, file: File, limits: Limits) -> None:
-        self.file, self.limits = file, limits
-        self.buffer, self.base = b"", 0
+        self.file = file
+        self.limits = limits
+        self._buffer = b""
+        self._buffer_offset = 0
 
     def error(self, cause: str, offset: int, key: str | None = None) -> ShardError:
         return ShardError(cause, shard=self.file.shard.url, key=key, offset=offset)
 
     def truncated(self, where: str, offset: int, key: str | None = None) -> ShardError:
         try:
-            self.file.check()
+            self.check_file()
         except ShardError as cause:
             return cause
-        return self.error(f"the file is truncated: it ends {where}. {FETCH_AGAIN}", offset, key)
+        advice = FETCH_AGAIN + advice_on_parts(self.file.shard)
+        return self.error(f"the file is truncated: it ends {where}. {advice}", offset, key)
+
+    def check_file(self) -> None:
+        """Raise if the bytes read so far are unsound. Compressed data that ends early may go on in another part."""
+        try:
+            self.file.check()
+        except ShardError as error:
+            if "is truncated" not in error.cause:
+                raise
+            raise self.error(error.cause + advice_on_parts(self.file.shard), error.offset or 0) from None
+
+    def _not_a_tar(self, damage: str, head: bytes) -> ShardError:
+        return self.error(wrong_start("tar", damage, head) + advice_on_parts(self.file.shard), 0)
+
+    def keep(self, data: bytes, offset: int) -> None:
+        """Use bytes that were already read from `offset` as the buffer."""
+        self._buffer, self._buffer_offset = data, offset
 
     def bytes_at(self, offset: int, size: int) -> bytes:
-        at = offset - self.base
-        if at < 0 or at + size > len(self.buffer):
-            if size > _AHEAD:
+        at = offset - self._buffer_offset
+        if at < 0 or at + size > len(self._buffer):
+            if size > _READ_AHEAD_BYTES:
                 return self.file.read(offset, size)
-            self.buffer, self.base, at = self.file.read(offset, _AHEAD), offset, 0
-        return self.buffer[at : at + size]
+            self.keep(self.file.read(offset, _READ_AHEAD_BYTES), offset)
+            at = 0
+        return self._buffer[at : at + size]
 
     def member(self, offset: int) -> Member | None:
         """The member whose first header is at `offset`, or None at a block of zeros."""
-        at = offset - self.base
-        header = self.buffer[at : at + BLOCK] if at >= 0 else b""
+        # This runs for every member, so the common header is read here with no call to a Python function.
+        # The low half of Adler-32 is the bytes' sum modulo 65521.
+        at = offset - self._buffer_offset
+        header = self._buffer[at : at + BLOCK] if at >= 0 else b""
         if len(header) < BLOCK:
             header = self.bytes_at(offset, BLOCK)
-        # The common header, without a loop in Python: the low half of Adler-32 is the bytes' sum modulo 65521.
         try:
+            checksum = (adler32(header) & 0xFFFF) - (adler32(header[_CHECKSUM]) & 0xFFFF) + BLANK_CHECKSUM
             if (
-                header[156] == 48
-                and not header[345]
-                and (adler32(header) & 0xFFFF) - (adler32(header[148:156]) & 0xFFFF) + 256 == int(header[148:154], 8)
-                and header[135] <= 32
-                and (size := int(header[124:135], 8)) >= 0
-                and len(header) == BLOCK
+                len(header) == BLOCK
+                and header[TYPE_FLAG] == REGULAR_FLAG
+                and not header[PREFIX_START]
+                and checksum == int(header[CHECKSUM_DIGITS], 8)
+                and header[SIZE_END] <= SPACE
+                and (size := int(header[SIZE_DIGITS], 8)) >= 0
             ):
+                name = header[NAME].partition(b"\0")[0]
                 offset += BLOCK
-                return header[:100].partition(b"\0")[0], REGULAR, offset, size, offset + (size + 511 & -512), b""
-        except (ValueError, IndexError):
+                return _new_tuple(Member, (name, REGULAR, offset, size, offset + ((size + 511) & -512), b""))
+        except ValueError:  # a number that is not plain octal
             pass
         return None if header == ZERO_BLOCK else self._any_member(offset)
 
-    def _checked(self, offset: int) -> tuple[bytes, int]:
+    def _checked_header(self, offset: int) -> tuple[bytes, int]:
+        """A header and the size that it states."""
         header = self.bytes_at(offset, BLOCK)
         if len(header) < BLOCK:
+            if not offset and header and b"\0" not in header[NAME]:  # text, where a header has a padded name
+                raise self._not_a_tar("it is truncated", header)
             raise self.truncated("inside a header" if header else "without the two end blocks of a tar", offset)
-        total = (adler32(header) & 0xFFFF) - (adler32(header[148:156]) & 0xFFFF) + 256
-        if (header[148:155] != b"%06o\0" % total and not is_header(header)) or (
-            size := _number(header[124:136])
-        ) is None:
-            what = "this is not a tar file, or its first header is corrupt" if not offset else "a header is corrupt"
-            raise self.error(f"{what} (bad checksum or size). {FETCH_AGAIN}", offset)
-        return header, size
+        checksum = (adler32(header) & 0xFFFF) - (adler32(header[_CHECKSUM]) & 0xFFFF) + BLANK_CHECKSUM
+        is_sound = header.startswith(b"%06o\0" % checksum, _CHECKSUM.start) or is_header(header)
+        if is_sound and (size := _number(header[_SIZE])) is not None:
+            return header, size
+        if not offset:
+            raise self._not_a_tar("its first header is corrupt (bad checksum or size)", header)
+        raise self.error(f"a header is corrupt (bad checksum or size). {FETCH_AGAIN}", offset)
 
     def _any_member(self, start: int) -> Member:
+        """Extended headers come first, and overrule the member's own."""
         offset = start
         extended: dict[bytes, bytes] = {}
         for _ in range(_MOST_EXTENSIONS):
-            header, size = self._checked(offset)
-            flag, offset = header[156], offset + BLOCK
-            if flag not in _EXTENSIONS:
-                break
+            header, size = self._checked_header(offset)
+            flag = header[TYPE_FLAG]
+            offset += BLOCK
+            if flag not in _EXTENSION_FLAGS:
+                return self._described(start, header, offset, size, extended)
             if size > self.limits.header_bytes:
                 raise self.error(self.limits.refusal("header_bytes", f"an extended header of {size:,} bytes"), start)
-            if len(data := self.bytes_at(offset, size)) < size:
+            data = self.bytes_at(offset, size)
+            if len(data) < size:
                 raise self.truncated("inside an extended header", start)
-            offset += size + 511 & -512
-            if flag == ord("g"):
-                return b"", OTHER, offset, 0, offset, b""
-            if flag in b"LK":
-                extended[b"path" if flag == ord("L") else b"linkpath"] = data.partition(b"\0")[0]
+            offset += _padded(size)
+            if flag == _GLOBAL_FLAG:
+                return Member(b"", OTHER, offset, 0, offset)
+            if flag in _GNU_EXTENSIONS:
+                extended[_GNU_EXTENSIONS[flag]] = _until_nul(data)
             else:
-                extended.update(self._pax(data, start))
-        else:
-            raise self.error(f"a header is corrupt (extended headers without end). {FETCH_AGAIN}", start)
+                extended.update(self._pax_records(data, start))
+        raise self.error(f"a header is corrupt (extended headers without end). {FETCH_AGAIN}", start)
 
-        name, link = header[:100].partition(b"\0")[0], header[157:257].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0":
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
+    def _described(self, start: int, header: bytes, offset: int, size: int, extended: dict[bytes, bytes]) -> Member:
+        flag = header[TYPE_FLAG]
         kind = _KINDS.get(flag, OTHER)
+        name = _stored_name(header)
+        link_target = _until_nul(header[_LINK_TARGET])
         if extended:
             name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
-            link = extended.get(b"linkpath", link)
-            if (stated := extended.get(b"size")) is not None:
-                if not stated.isdigit() or len(stated) > 19:
+            link_target = extended.get(b"linkpath", link_target)
+            if b"size" in extended:
+                if not (stated := _PAX_SIZE.fullmatch(extended[b"size"])):
                     raise self.error(f"a pax header is corrupt (bad size). {FETCH_AGAIN}", start)
-                size = int(stated)
+                size = int(stated[1])
             if kind == REGULAR and any(word.startswith(b"GNU.sparse.") for word in extended):
                 kind = SPARSE
-        if flag == ord("S"):
-            more = header[482]
-            while more:  # the old GNU form continues its map in further blocks
-                if len(block := self.bytes_at(offset, BLOCK)) < BLOCK or offset - start > self.limits.header_bytes:
-                    raise self.error(f"the map of a sparse member is corrupt or truncated. {FETCH_AGAIN}", start)
-                more, offset = block[504], offset + BLOCK
-        if flag in _WITHOUT_DATA:
+        if flag == _SPARSE_FLAG and header[_SPARSE_MAP_GOES_ON]:
+            offset = self._end_of_sparse_map(start, offset)
+        if flag in _FLAGS_WITHOUT_DATA:
             size = 0
-        elif flag == ord("M"):
+        elif flag == _VOLUME_FLAG:
             raise self.error("this is one volume of a multi-volume tar. Extract the set and pack it again.", start)
-        if size >= 1 << 62:
+        if size >= _IMPOSSIBLE_SIZE:
             raise self.error(f"a header is corrupt (impossible size). {FETCH_AGAIN}", start)
-        return name, kind, offset, size, offset + (size + 511 & -512), link
+        return _new_tuple(Member, (name, kind, offset, size, offset + _padded(size), link_target))
 
-    def _pax(self, data: bytes, offset: int) -> dict[bytes, bytes]:
+    def _end_of_sparse_map(self, start: int, offset: int) -> int:
+        """The old GNU form continues its map in further blocks."""
+        while True:
+            block = self.bytes_at(offset, BLOCK)
+            if len(block) < BLOCK or offset - start > self.limits.header_bytes:
+                raise self.error(f"the map of a sparse member is corrupt or truncated. {FETCH_AGAIN}", start)
+            offset += BLOCK
+            if not block[_SPARSE_BLOCK_GOES_ON]:
+                return offset
+
+    def _pax_records(self, data: bytes, offset: int) -> dict[bytes, bytes]:
+        """Each record is a line "LENGTH NAME=VALUE"."""
         records: dict[bytes, bytes] = {}
-        at, data = 0, data.rstrip(b"\0") or data
+        data = data.rstrip(b"\0") or data
         if data[:1].isdigit() and data.endswith(b"\n") and not any(map(data.__contains__, PAX_WORDS)):
-            return records
+            return records  # only times, owners and the like
+        at = 0
         while at < len(data):
             match = _PAX_LENGTH.match(data, at)
-            if not match or (end := at + int(match[1])) <= match.end() or data[end - 1 : end] != b"\n":
+            end = at + int(match[1]) if match else at
+            if not match or end <= match.end() or data[end - 1 : end] != b"\n":
                 raise self.error(f"a pax header is corrupt. {FETCH_AGAIN}", offset)
-            records[match[2]], at = data[match.end() : end - 1], end
+            records[match[2]] = data[match.end() : end - 1]
+            at = end
         return records
 
     def next_header(self, offset: int) -> int | None:
         """The first block at or after `offset` that passes for a header."""
-        offset = offset + 511 & -512
+        offset = _padded(offset)
         while len(data := self.file.read(offset, _SEARCH_BYTES)) >= BLOCK:
             for at in range(0, len(data) - BLOCK + 1, BLOCK):
-                if data[at] and data[at + 150] in b" 01234567" and is_header(data[at : at + BLOCK]):
+                # Two bytes rule out most blocks: a name's first, and one digit of the checksum.
+                is_likely = data[at] and data[at + _CHECKSUM.start + 2] in b" 01234567"
+                if is_likely and is_header(data[at : at + BLOCK]):
                     return offset + at
-            offset += len(data) + 511 & -512
+            offset += _padded(len(data))
         return None
 
     def zeros_end(self, offset: int) -> tuple[int, bool]:
