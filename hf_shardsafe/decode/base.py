@@ -6,57 +6,50 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any, Literal
 
 import datasets
-import numpy as np
 
-from hf_shardsafe import compat
-from hf_shardsafe.decode.conform import fitter
+from hf_shardsafe.decode.aliases import Features, Row
 from hf_shardsafe.decode.inference import Shape, merge, to_feature
-from hf_shardsafe.decode.tables import Row
+from hf_shardsafe.decode.lazy import Origin, SkippableError, decode_all
+from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import Once, ShardError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.node import RowOp
 from hf_shardsafe.reader.context import Context
 
+RowMaker = Callable[[Record], Row]
+#: What the next step takes: a dict, a `TracedRow` or a `LazyRow`.
+RowKind = Literal["plain", "traced", "lazy"]
 
-def as_lists(value: Any) -> Any:
-    """Arrays as stock rows have them: a list along the first axis."""
-    if isinstance(value, np.ndarray):
-        return list(value) if value.ndim else value.item()
-    if isinstance(value, dict):
-        return {key: as_lists(item) for key, item in value.items()}
-    return [as_lists(item) for item in value] if isinstance(value, list) else value
-
-
-def converter(feature: Any, token_per_repo_id: Any, *, decode: bool) -> Callable[[Any], Any]:
-    """Gives a value the feature that the user chose for it."""
-    fit, holder = fitter(feature, declared=True), datasets.Features({"value": feature})
-    if getattr(feature, "shape", None):
-        return lambda value: value if value is None else np.array(fit(value), feature.dtype)
-    if not compat.require_decoding(feature):
-        return fit
-    if not decode:
-        return (lambda value: value) if compat.Json and isinstance(feature, compat.Json) else fit
-    return lambda value: holder.decode_example({"value": fit(value)}, token_per_repo_id=token_per_repo_id)["value"]
+ORIGIN_COLUMNS = ("__key__", "__url__")
 
 
 @dataclass(frozen=True)
 class Decode(RowOp):
-    """Only the `declared` columns are converted to their feature. All others are delivered as they were stored."""
+    """Turns records into rows.
 
-    features: Any = field(default_factory=datasets.Features)
+    Only the `declared` columns are converted to their feature. All others are delivered as they were stored.
+    """
+
+    features: Features = field(default_factory=datasets.Features)
     declared: frozenset[str] = frozenset()
     #: With a selection, fields outside `features` are not read. Without, they are delivered with a warning.
     selection: Literal["", "chosen", "card"] = ""
+    #: Columns that no later step can look at. They are neither read nor decoded, and hold None.
+    unused: frozenset[str] = frozenset()
     #: Arrays stay arrays unless this is "python", and media stays encoded for "arrow".
     target: Literal["python", "tensors", "arrow"] = "python"
+    row_kind: RowKind = "plain"
     decode_media: bool = True
-    #: Records to decode at a time. It reads ahead, so it is only for a line, whose position is not what was read.
+    #: JPEGs are decoded at the smallest scale that leaves both sides at least this long.
+    decode_size: int | None = None
+    #: Records to decode at a time. It reads ahead, so it is only for a node whose position is not what was read.
     threads: int = 0
     limits: Limits = field(default_factory=Limits)
     skips: bool = False
@@ -65,22 +58,32 @@ class Decode(RowOp):
     once: Once = field(default_factory=Once)
 
     @abstractmethod
-    def row_maker(self) -> Callable[[Record], Row]:
+    def row_maker(self) -> RowMaker:
         """Raises ShardError for a record that is damaged, and SchemaError for one that does not fit."""
 
     @abstractmethod
-    def shapes(self, record: Record) -> dict[str, Shape]:
-        """What the record's fields hold, for inference."""
+    def shapes(self, record: Record, fetched: set[str]) -> dict[str, Shape]:
+        """What the record's fields hold, for inference.
+
+        A deferred payload is large, so only the first of each field is fetched. `fetched` keeps track of those.
+        """
 
     def wanted(self, *, sampling: bool = False) -> Callable[[str], bool] | None:
         """Which members need reading, if not all."""
         return None
 
-    def infer(self, records: Iterable[Record]) -> Any:
+    @property
+    def codec(self) -> MediaCodec:
+        return MediaCodec(self.decode_size, self.token_per_repo_id)
+
+    def infer(self, records: Iterable[Record]) -> Features:
+        """The narrowest features that hold all of the records."""
         shapes: dict[str, Shape] = {}
+        fetched: set[str] = set()
         for record in records:
-            shapes = merge(shapes, self.shapes(record))
-        return datasets.Features({name: to_feature(shapes[name]) for name in sorted(shapes, key=_ORIGIN.__contains__)})
+            shapes = merge(shapes, self.shapes(record, fetched))
+        names = sorted(shapes, key=lambda name: name in ORIGIN_COLUMNS)
+        return datasets.Features({name: to_feature(shapes[name]) for name in names})
 
     def mention_late(self, column: str, record: Record) -> None:
         place = f"The field '{column}' (first seen in {record.shard.url})"
@@ -89,20 +92,42 @@ class Decode(RowOp):
         elif not self.selection:
             self.once.warn("late", f"{place} is not in the sampled features. It is delivered; features= declares it.")
 
-    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
-        make: Callable[[Any], Row] = self.row_maker()
-        if self.threads:
-            make, rows = Future.result, self._begun(context, rows)
-        return self._skipping(context, make, rows) if self.skips else map(make, rows)
+    def damage(self, cause: str, shard: str, key: str | None, offset: int | None) -> ShardError:
+        """The error for a field that cannot be decoded. It carries the policy to whichever step meets it."""
+        if not self.skips:
+            return ShardError(cause, shard=shard, key=key, offset=offset)
+        error = SkippableError(cause, shard=shard, key=key, offset=offset)
+        error.max_error_rate = self.max_error_rate
+        return error
 
-    def _begun(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | CorruptRecord]:
-        """A row maker has state, so each record in flight has its own."""
-        pool, makers = context.session.pool("decode"), cycle([self.row_maker() for _ in range(self.threads)])
-        begun = (item if isinstance(item, CorruptRecord) else pool.submit(next(makers), item) for item in records)
+    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
+        if self.threads:
+            return self._results(context, Future.result, self._started(context, rows))
+        return self._results(context, self._maker(context), rows)
+
+    def _maker(self, context: Context) -> RowMaker:
+        make = self.row_maker()
+        if self.row_kind == "plain":
+            return make
+        visit, new_tuple = context.epoch, tuple.__new__
+
+        def make_traced(record: Record) -> Row:
+            row: Any = make(record)
+            # Calling `Origin` itself would cost three times as much.
+            row.origin = new_tuple(Origin, (record.shard, record.key, record.offset, visit, None))
+            return row  # type: ignore[no-any-return]
+
+        return make_traced
+
+    def _started(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | CorruptRecord]:
+        """Keeps `threads` records in flight. A row maker has state, so each of them has its own."""
+        pool = context.session.pool("decode")
+        makers = cycle([self._maker(context) for _ in range(self.threads)])
         waiting: deque[Future[Row] | CorruptRecord] = deque()
         try:
-            for item in begun:
-                waiting.append(item)
+            for record in records:
+                corrupt = isinstance(record, CorruptRecord)
+                waiting.append(record if corrupt else pool.submit(_decoded_ahead, next(makers), record))
                 if len(waiting) == self.threads:
                     yield waiting.popleft()
         except Exception:  # a read failed: the records before it come first
@@ -110,14 +135,15 @@ class Decode(RowOp):
             raise
         yield from waiting
 
-    def _skipping(
-        self, context: Context, make: Callable[[Record], Row], records: Iterator[Any]
-    ) -> Iterator[Row | None]:
-        for record in records:
+    def _results(self, context: Context, make: Callable[[Any], Row], items: Iterator[Any]) -> Iterator[Row | None]:
+        return self._skipping(context, make, items) if self.skips else map(make, items)
+
+    def _skipping(self, context: Context, make: Callable[[Any], Row], items: Iterator[Any]) -> Iterator[Row | None]:
+        for item in items:
             try:
-                if isinstance(record, CorruptRecord):
-                    raise record.error
-                row = make(record)
+                if isinstance(item, CorruptRecord):
+                    raise item.error
+                row = make(item)
             except ShardError as error:
                 context.error_budget.skip(error, self.max_error_rate)
                 yield None
@@ -126,4 +152,9 @@ class Decode(RowOp):
                 yield row
 
 
-_ORIGIN = ("__key__", "__url__")
+def _decoded_ahead(make: RowMaker, record: Record) -> Row:
+    """A field of a lazy row that fails stays pending, and so fails again only if it is needed."""
+    row = make(record)
+    with suppress(ShardError):
+        decode_all(row)
+    return row

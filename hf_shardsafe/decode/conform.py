@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Feature
 
 Fit = Callable[[Any], Any]
 
 
 class MisfitError(Exception):
+    """A value does not fit its feature. `path` gathers the keys above it as the error rises."""
+
     def __init__(self, value: Any, expected: object) -> None:
         super().__init__()
         self.path: list[str] = []
@@ -32,10 +35,15 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def _is_nan(value: object) -> bool:
+    """pandas writes NaN for a missing value, also where text, a flag, a list or an object is usual."""
+    return isinstance(value, float) and value != value
+
+
 def _integer(value: Any, declared: bool) -> int | None:
-    if declared and (isinstance(value, bool) or (isinstance(value, float) and value.is_integer())):
-        return int(value)
-    return int(value) if declared and isinstance(value, str) and value.strip().lstrip("-").isdecimal() else None
+    is_whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
+    is_digits = isinstance(value, str) and value.strip().lstrip("-").isdecimal()
+    return int(value) if declared and (is_whole or is_digits) else None
 
 
 def _real(value: Any, declared: bool) -> float | None:
@@ -66,33 +74,47 @@ def _binary(value: Any, declared: bool) -> bytes | None:
     return value.encode() if declared and isinstance(value, str) else None
 
 
-def _scalar(feature: Any, declared: bool) -> Fit:
+class _ScalarRule(NamedTuple):
+    """For the dtypes that begin so: the Python type that fits, and a conversion that gives None if it cannot."""
+
+    prefixes: tuple[str, ...]
+    kind: type
+    convert: Callable[[Any, bool], Any]
+
+
+_SCALAR_RULES = (
+    _ScalarRule(("int", "uint"), int, _integer),
+    _ScalarRule(("float",), float, _real),
+    _ScalarRule(("string", "large_string"), str, _text),
+    _ScalarRule(("bool",), bool, _flag),
+    _ScalarRule(("binary", "large_binary"), bytes, _binary),
+    _ScalarRule(("null",), type(None), lambda *_: None),
+)
+
+
+def _scalar(feature: Feature, declared: bool) -> Fit:
     dtype: str = feature.dtype
-    rules: list[tuple[tuple[str, ...], type, Callable[[Any, bool], Any]]] = [
-        (("int", "uint"), int, _integer),
-        (("float",), float, _real),
-        (("string", "large_string"), str, _text),
-        (("bool",), bool, _flag),
-        (("binary", "large_binary"), bytes, _binary),
-        (("null",), type(None), lambda *_: None),
-    ]
-    rule = next((rule for rule in rules if dtype.startswith(rule[0])), None)
+    rule = next((rule for rule in _SCALAR_RULES if dtype.startswith(rule.prefixes)), None)
     if rule is None:  # dates, times and decimals: Arrow refuses what does not fit
         return _plain
     _, kind, convert = rule
     bounds = np.iinfo(dtype) if kind is int else None
     low, high = (int(bounds.min), int(bounds.max)) if bounds else (0, 0)
     narrow = np.dtype(dtype).type if dtype in ("float16", "float32") and not declared else None
+    nan_is_missing = kind in (str, bool, bytes)
 
     def fit(value: Any) -> Any:
         result = value
         if type(value) is not kind:
-            if value is None:
-                return None
             value = _plain(value)
-            if (result := value if type(value) is kind else convert(value, declared)) is None:
+            if value is None or (nan_is_missing and _is_nan(value)):
+                return None
+            result = value if type(value) is kind else convert(value, declared)
+            if result is None:
                 raise MisfitError(value, dtype)
-        if (bounds and not low <= result <= high) or (narrow and float(narrow(result)) != result == result):
+        if bounds and not low <= result <= high:
+            raise MisfitError(value, dtype)
+        if narrow and float(narrow(result)) != result and not _is_nan(result):
             raise MisfitError(value, dtype)
         return result
 
@@ -104,24 +126,27 @@ def _array(array: Any, dtype: np.dtype[Any], declared: bool) -> Any:
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-        same = np.array_equal(cast, array, equal_nan=True) and np.array_equal(cast.astype(array.dtype), array, True)
-    if not same and not (declared and dtype.kind == "f"):
+        cast_back = cast.astype(array.dtype)
+        same = np.array_equal(cast, array, equal_nan=True) and np.array_equal(cast_back, array, equal_nan=True)
+    may_round = declared and dtype.kind == "f"
+    if not same and not may_round:
         raise MisfitError(array, f"a list of {dtype}")
     return cast
 
 
-def _sequence(element: Any, length: int, declared: bool) -> Fit:
+def _sequence(element: Feature, length: int, declared: bool) -> Fit:
     fit_item = fitter(element, declared)
     numeric = isinstance(element, datasets.Value) and element.dtype.startswith(("int", "uint", "float", "bool"))
     dtype = np.dtype(element.dtype) if numeric else None
 
     def fit(value: Any) -> Any:
-        if value is None:
-            return None
-        if not isinstance(value, list | tuple) and (
-            not hasattr(value, "__array__") or not (value := np.asarray(value)).ndim
-        ):
-            raise MisfitError(value, "a list")
+        if not isinstance(value, list | tuple):
+            if value is None or _is_nan(value):
+                return None
+            if hasattr(value, "__array__"):
+                value = np.asarray(value)
+            if not isinstance(value, np.ndarray) or not value.ndim:
+                raise MisfitError(value, "a list")
         if length >= 0 and len(value) != length:
             raise MisfitError(value, f"a list of length {length}")
         if dtype is not None and isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iufb":
@@ -131,19 +156,18 @@ def _sequence(element: Any, length: int, declared: bool) -> Fit:
     return fit
 
 
-def _structure(feature: dict[str, Any], declared: bool) -> Fit:
+def _structure(feature: dict[str, Feature], declared: bool) -> Fit:
     members = [(name, fitter(member, declared)) for name, member in feature.items()]
     names = set(feature)
 
     def fit(value: Any) -> Any:
-        if value is None:
-            return None
         if not isinstance(value, dict):
+            if value is None or _is_nan(value):
+                return None
             raise MisfitError(value, "an object")
         if not declared and not names.issuperset(value):
-            raise MisfitError(
-                next(key for key in value if key not in names), f"among the known keys {list(feature)[:20]}"
-            )
+            unknown = next(key for key in value if key not in names)
+            raise MisfitError(unknown, f"among the known keys {list(feature)[:20]}")
         result, name = {}, ""
         try:
             for name, fit_member in members:
@@ -156,11 +180,11 @@ def _structure(feature: dict[str, Any], declared: bool) -> Fit:
     return fit
 
 
-def _json(feature: Any) -> Fit:
+def _json(feature: Feature) -> Fit:
     decode = type(feature)().decode_example
 
     def fit(value: Any) -> Any:
-        if value is None:
+        if value is None or _is_nan(value):
             return None
         try:
             text = json.dumps(value, ensure_ascii=False)
@@ -173,7 +197,7 @@ def _json(feature: Any) -> Fit:
     return fit
 
 
-def _encoded(feature: Any) -> Fit:
+def _encoded(feature: Feature) -> Fit:
     def fit(value: Any) -> Any:
         if value is None or (isinstance(value, dict) and value.keys() == {"path", "bytes"}):
             return value
@@ -187,7 +211,7 @@ def _encoded(feature: Any) -> Fit:
     return fit
 
 
-def fitter(feature: Any, declared: bool) -> Fit:
+def fitter(feature: Feature, declared: bool) -> Fit:
     """Gives the value as Arrow stores it. `declared`: the user chose the feature, so it selects and converts."""
     if isinstance(feature, dict):
         return _structure(feature, declared)
@@ -207,7 +231,8 @@ def fitter(feature: Any, declared: bool) -> Fit:
     return _encoded(feature) if hasattr(feature, "encode_example") else _plain
 
 
-def has_unknown_keys(value: Any, feature: Any) -> bool:
+def has_unknown_keys(value: Any, feature: Feature) -> bool:
+    """Whether fitting the value to a declared feature would drop a key."""
     if isinstance(value, dict) and isinstance(feature, dict):
         return any(key not in feature or has_unknown_keys(item, feature[key]) for key, item in value.items())
     element = compat.element_of(feature)

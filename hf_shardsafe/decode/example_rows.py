@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import datasets
 import numpy as np
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.base import Decode, converter
+from hf_shardsafe.decode.aliases import Convert, Feature, Row
+from hf_shardsafe.decode.base import Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError
+from hf_shardsafe.decode.convert import converter
 from hf_shardsafe.decode.inference import Shape, shape_of
-from hf_shardsafe.decode.tables import Row, misfit
+from hf_shardsafe.decode.lazy import LazyRow, Pending, TracedRow
+from hf_shardsafe.decode.media import checked_for_table
+from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.base import Record, no_field
+from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tfrecord.example import parse_example
+
+#: The only column of records that are not parsed.
+RAW_COLUMN = "record"
 
 
 def _to_lists(value: Any) -> Any:
@@ -24,7 +34,7 @@ def _to_lists(value: Any) -> Any:
     return [_to_lists(item) for item in value] if isinstance(value, list) else value
 
 
-def _shaped(value: Any, feature: Any) -> Any:
+def _shaped(value: Any, feature: Feature) -> Any:
     """An Example holds only flat lists. The feature says which are single values and which have axes."""
     if not isinstance(value, list | np.ndarray):
         return value
@@ -42,44 +52,88 @@ def _shaped(value: Any, feature: Any) -> Any:
 
 @dataclass(frozen=True)
 class DecodeExample(Decode):
-    def shapes(self, record: Record) -> dict[str, Shape]:
+    """Gives a column for each feature of an `Example` or `SequenceExample`, or without `parse`, the record's bytes."""
+
+    parse: bool = True
+
+    def wanted(self, *, sampling: bool = False) -> Callable[[str], bool] | None:
+        """A record's bytes are always read. Wanting no field spares the reader the parsing of its messages."""
+        return None if self.parse else no_field
+
+    def _values(self, record: Record) -> Row:
+        data, parsed_ahead = record.payloads
+        if not self.parse:
+            return {RAW_COLUMN: bytes(data)}
         try:
-            return {name: shape_of(value) for name, value in sorted(parse_example(record.payloads[0]).items())}
+            return parsed_ahead or parse_example(data)
+        except ShardError as error:
+            fix = f'parse=False gives each record\'s bytes as {{"{RAW_COLUMN}": bytes}}. Or pass on_error="skip".'
+            raise self.damage(f"{error.cause} {fix}", record.shard.url, None, record.offset) from error
+
+    def shapes(self, record: Record, fetched: set[str]) -> dict[str, Shape]:
+        if not self.parse:
+            return {RAW_COLUMN: "binary"}
+        if isinstance(data := record.payloads[0], Deferred):
+            if fetched:
+                return {}
+            fetched.add(RAW_COLUMN)
+            record = record._replace(payloads=(data.read(), None))
+        try:
+            return {name: shape_of(value) for name, value in sorted(self._values(record).items())}
         except ShardError:  # whoever reads this record reports it
             return {}
 
-    def _finisher(self, column: str) -> Callable[[Any], Any]:
-        feature = self.features[column]
-        convert = converter(feature, self.token_per_repo_id, decode=self.target != "arrow")
+    def _finisher(self, feature: Feature) -> Convert:
+        for_table = self.target == "arrow"
+        convert = converter(feature, None if for_table else self.codec)
+        if for_table and isinstance(feature, datasets.Image) and feature.decode:
+            check = partial(checked_for_table, thorough=self.skips, once=self.once)
+            return lambda value: (stored := convert(_shaped(value, feature))) and check(stored)
+        if self.target == "python":
+            return lambda value: _to_lists(convert(_shaped(value, feature)))
         return lambda value: convert(_shaped(value, feature))
 
-    def row_maker(self) -> Callable[[Record], Row]:
-        blank, known = dict.fromkeys(self.features), self.features.keys()
-        finishers = [(column, self._finisher(column)) for column in self.features if column in self.declared]
-        listed = self.target == "python"
+    def _finished(self, finish: Convert, value: Any, column: str, record: Record) -> Any:
+        try:
+            return finish(value)
+        except (ImportError, MemoryError):
+            raise
+        except MisfitError as error:
+            raise misfit({}, column, error, f"{record.shard.url}, offset {record.offset}") from None
+        except Exception as error:
+            cause = (
+                f"cannot decode '{column}': {str(error)[:200]}. To get its bytes, give it Value(\"binary\") in "
+                'features=. Or check the file, or pass on_error="skip".'
+            )
+            raise self.damage(cause, record.shard.url, None, record.offset) from error
+
+    def row_maker(self) -> RowMaker:
+        template = dict.fromkeys(self.features)
+        unused = dict.fromkeys(self.unused & template.keys())
+        declared = [column for column in template if column in self.declared and column not in unused]
+        finishers = {column: self._finisher(self.features[column]) for column in declared}
+        media = {column for column in declared if compat.require_decoding(self.features[column])}
+        lazy = media if self.row_kind == "lazy" else set()
+        new_row = dict if self.row_kind == "plain" else LazyRow if lazy else TracedRow
+        as_lists = self.target == "python"
 
         def make(record: Record) -> Row:
-            column = ""
-            try:
-                data, parsed = record.payloads
-                row = {**blank, **(parsed or parse_example(data))}
-                if len(row) > len(blank):
-                    for column in row.keys() - known:
-                        self.mention_late(column, record)
-                        if self.selection:
-                            del row[column]
-                for column, finish in finishers:
-                    row[column] = finish(row[column])
-            except (ImportError, MemoryError):
-                raise
-            except MisfitError as error:
-                raise misfit({}, column, error, f"{record.shard.url}, offset {record.offset}") from None
-            except Exception as error:
-                cause = (
-                    error.cause if isinstance(error, ShardError) else f"cannot decode '{column}': {str(error)[:200]}."
-                )
-                fix = 'Check the file and features=, or pass on_error="skip".'
-                raise ShardError(f"{cause} {fix}", shard=record.shard.url, offset=record.offset) from error
-            return {name: _to_lists(value) for name, value in row.items()} if listed else row
+            row = {**template, **self._values(record), **unused}
+            if len(row) > len(template):
+                self._handle_late_columns(row, record)
+            for column, value in row.items():
+                if column in lazy:
+                    row[column] = Pending(partial(self._finished, finishers[column], value, column, record))
+                elif column in finishers:
+                    row[column] = self._finished(finishers[column], value, column, record)
+                elif as_lists:
+                    row[column] = _to_lists(value)
+            return row if new_row is dict else new_row(row)
 
         return make
+
+    def _handle_late_columns(self, row: Row, record: Record) -> None:
+        for column in row.keys() - self.features.keys():
+            self.mention_late(column, record)
+            if self.selection:
+                del row[column]

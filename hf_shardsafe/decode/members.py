@@ -22,6 +22,7 @@ from hf_shardsafe.limits import Limits
 
 Decoder = Callable[[bytes], Any]
 
+NPY_START = b"\x93NUMPY"
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
 _JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"?', re.DOTALL)
@@ -60,22 +61,31 @@ def load_json(data: bytes) -> Any:
 @lru_cache(maxsize=4096)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     stream = io.BytesIO(header)
-    old = np.lib.format.read_magic(stream) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
 
 
 def load_npy(data: bytes) -> Any:
-    start = (
-        10 + int.from_bytes(data[8:10], "little") if data[6:7] == b"\1" else 12 + int.from_bytes(data[8:12], "little")
-    )
+    """An array from a .npy file. Parsing its header is most of what `np.load` costs, and headers repeat."""
+    # After 6 magic bytes and 2 of version comes the header's length: 2 bytes in version 1, and 4 later.
+    length_end = 10 if data[6:7] == b"\1" else 12
+    start = length_end + int.from_bytes(data[8:length_end], "little")
     shape, fortran, dtype = _npy_header(data[: min(start, 1 << 14)])
     if dtype.hasobject:
         raise ShardError("it holds pickled Python objects, which are never loaded. Save plain arrays or JSON instead.")
     if dtype.names:  # field names may be UTF-8, which only numpy's own reader handles
         np.frombuffer(data, dtype, prod(shape), start)
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    array = np.frombuffer(data, dtype, prod(shape), start).astype(dtype if dtype.isnative else dtype.newbyteorder("="))
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    array = np.frombuffer(data, dtype, prod(shape), start).astype(native)
     return array.reshape(shape, order="F" if fortran else "C")
+
+
+def empty_like_npy(head: bytes) -> Any:
+    """An array with the type and the number of axes of the .npy file that begins so."""
+    shape, _, dtype = _npy_header(head)
+    return np.zeros([0] * len(shape), dtype)
 
 
 def _check_expansion(data: bytes, limits: Limits) -> None:
@@ -139,7 +149,9 @@ PLAIN_DECODERS = (bytes.decode, int, load_json, load_msgpack, load_cbor)
 def content_type(field: str) -> tuple[str, bool]:
     """The extension that says what a field holds, and whether a compression suffix follows it."""
     *rest, last = field.lower().split(".")
-    return (rest[-1] if rest else "", True) if last in SUFFIXES else (last, False)
+    if last in SUFFIXES:
+        return rest[-1] if rest else "", True
+    return last, False
 
 
 def _inflated(data: bytes, decode: Decoder | None, limits: Limits) -> Any:
@@ -155,14 +167,16 @@ def _bounded(data: bytes, decode: Decoder, limits: Limits) -> Any:
     return decode(data)
 
 
-def member_decoder(field: str, decoders: Mapping[str, Decoder], limits: Limits, by_content: bool) -> Decoder | None:
-    """None where the bytes are the value. `by_content` also inflates a member whose name does not ask for it."""
-    extension, compressed = content_type(field)
-    decode = decoders.get(field) or decoders.get(extension)
+def guarded(decode: Decoder | None, field: str, limits: Limits, *, by_content: bool) -> Decoder:
+    """The decoder within the limits, after inflating if the field's name asks for that. None gives the bytes.
+
+    `by_content` also inflates a member whose name does not ask for it.
+    """
     if decode is load_json:
         decode = json_decoder(limits)
     elif decode is load_npz or decode is load_pth:
         decode = partial(_bounded, decode=decode, limits=limits)
+    compressed = content_type(field)[1]
     if compressed or (by_content and decode):
         return partial(_inflated, decode=decode, limits=limits)
-    return decode
+    return decode or bytes

@@ -9,14 +9,16 @@ import datasets
 import pyarrow as pa
 
 from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Features, Row
 from hf_shardsafe.decode.conform import MisfitError, fitter, storage_type
 from hf_shardsafe.decode.inference import merge, shape_of, to_feature
 from hf_shardsafe.errors import SchemaError, printable, redact
 
-Row = dict[str, Any]
+__all__ = ["Encoder", "Row", "features_of", "misfit", "rows_from", "table_from", "table_maker"]
 
 
 def misfit(row: Row, column: str, cause: object, place: str = "") -> SchemaError:
+    """The error for a value that does not fit its feature. `place` stands in for a missing `__url__`."""
     key = f"record '{row['__key__']}'" if "__key__" in row else ""
     where = ", ".join(filter(None, [redact(str(row.get("__url__") or place)), key, f"field '{column}'"]))
     return SchemaError(
@@ -27,7 +29,8 @@ def misfit(row: Row, column: str, cause: object, place: str = "") -> SchemaError
     )
 
 
-def features_of(rows: Sequence[Row]) -> Any:
+def features_of(rows: Sequence[Row]) -> Features:
+    """The narrowest features that hold the rows."""
     shape = None
     for row in rows:
         shape = merge(shape, shape_of(row))
@@ -35,7 +38,9 @@ def features_of(rows: Sequence[Row]) -> Any:
 
 
 class Encoder:
-    def __init__(self, features: Any) -> None:
+    """Puts rows into columns of the given features. A value that would change is a SchemaError."""
+
+    def __init__(self, features: Features) -> None:
         self._schema = features.arrow_schema
         self._names = set(features)
         self._fits = {name: fitter(feature, declared=False) for name, feature in features.items()}
@@ -93,7 +98,12 @@ def rows_from(table: pa.Table) -> list[Row]:
     return list(map(stored.decode_example, table.to_pylist()))
 
 
-def table_maker(features: Any) -> Callable[[Sequence[Row]], pa.Table]:
+def table_maker(features: Features) -> Callable[[Sequence[Row]], pa.Table]:
     if features:
         return Encoder(features).table
-    return lambda rows: Encoder(features_of(plain := compat.plain_objects(list(rows), True, False))).table(plain)
+    return _table_of_own_features
+
+
+def _table_of_own_features(rows: Sequence[Row]) -> pa.Table:
+    plain = compat.plain_objects(list(rows), only_1d_for_numpy=True, optimize_list_casting=False)
+    return Encoder(features_of(plain)).table(plain)

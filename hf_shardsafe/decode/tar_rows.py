@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,32 +10,55 @@ from typing import Any, NamedTuple
 import datasets
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.base import Decode, as_lists, converter
+from hf_shardsafe.decode.aliases import Convert, Feature, Row
+from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError, has_unknown_keys
+from hf_shardsafe.decode.convert import as_lists, converter
+from hf_shardsafe.decode.declared import SCALAR_DECODERS, decoder_for
 from hf_shardsafe.decode.inference import Shape, shape_of
-from hf_shardsafe.decode.members import DECODERS, PLAIN_DECODERS, Decoder, content_type, load_json, member_decoder
-from hf_shardsafe.decode.tables import Row, misfit
+from hf_shardsafe.decode.lazy import LazyRow, Pending, TracedRow
+from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, checked_for_table
+from hf_shardsafe.decode.members import (
+    DECODERS,
+    NPY_START,
+    PLAIN_DECODERS,
+    Decoder,
+    content_type,
+    empty_like_npy,
+    guarded,
+    load_npy,
+)
+from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.deferred import Deferred
 
 _MOST_LAYOUTS = 1024
+#: Text and JSON shorter than this cost less to decode than to put off.
+_CHEAP_BYTES = 2048
+_NPY_HEAD_BYTES = 1 << 14
 
 
 def column_of(name: str, fields: tuple[str, ...] = ()) -> str:
     """datasets 3 lower-cases field names. Two that would then collide keep their case."""
     lower = name.lower()
-    return lower if compat.LOWER_CASE_FIELDS and sum(other.lower() == lower for other in fields) <= 1 else name
+    if compat.LOWER_CASE_FIELDS and sum(other.lower() == lower for other in fields) <= 1:
+        return lower
+    return name
 
 
 @dataclass(frozen=True)
 class _Wanted:
+    """Says by its name whether a member must be read. `columns` is None where all are delivered."""
+
     columns: frozenset[str] | None
-    unread: frozenset[str] = frozenset()
+    unused: frozenset[str] = frozenset()
+    unread_extensions: frozenset[str] = frozenset()
 
     def __call__(self, name: str) -> bool:
         if self.columns is not None and name not in self.columns and column_of(name) not in self.columns:
             return False
-        return content_type(name)[0] not in self.unread
+        return name not in self.unused and content_type(name)[0] not in self.unread_extensions
 
 
 class _Step(NamedTuple):
@@ -45,156 +67,240 @@ class _Step(NamedTuple):
     member: int
     column: str
     load: Decoder
-    media: bool = False
-    finish: Callable[[Any], Any] | None = None
+    is_media: bool = False
+    finish: Convert | None = None
+    #: Whether a short member takes about a microsecond.
+    is_cheap: bool = False
+
+    def stored(self, key: str, data: bytes) -> Any:
+        value = self.load(data)
+        return {"bytes": value, "path": f"{key}.{self.column}"} if self.is_media else value
+
+    def run(self, key: str, data: bytes) -> Any:
+        value = self.stored(key, data)
+        return self.finish(value) if self.finish else value
+
+
+class _Layout(NamedTuple):
+    """The steps for records with the same fields. `values` repeats the others as plain tuples, for the hot loop."""
+
+    steps: list[_Step]
+    values: list[tuple[int, str, Decoder]]
+    media: list[tuple[int, str, Decoder, str, Convert | None]]
 
 
 @dataclass(frozen=True)
 class DecodeTar(Decode):
+    """Gives a column for each member. `decoders` maps a field name or an extension to a function of the bytes."""
+
     decoders: Mapping[str, Decoder] = field(default_factory=lambda: DECODERS)
 
-    def _media_type(self, name: str) -> Any:
+    def _decoder(self, name: str) -> Decoder | None:
+        return self.decoders.get(name) or self.decoders.get(content_type(name)[0])
+
+    def _media_type(self, name: str) -> type[Feature] | None:
         extension = content_type(name)[0]
-        return None if name in self.decoders or extension in self.decoders else compat.MEDIA_BY_EXTENSION.get(extension)
+        return None if name in self.decoders or extension in self.decoders else MEDIA_BY_EXTENSION.get(extension)
 
     def wanted(self, *, sampling: bool = False) -> Callable[[str], bool] | None:
-        columns = frozenset(self.features) if self.selection == "chosen" or (self.selection and not sampling) else None
+        selects = self.selection == "chosen" or (self.selection == "card" and not sampling)
+        columns = frozenset(self.features) if selects else None
         if sampling:
-            return _Wanted(columns, frozenset(compat.MEDIA_BY_EXTENSION.keys() - self.decoders.keys()))
-        return None if columns is None else _Wanted(columns)
+            return _Wanted(columns, unread_extensions=frozenset(MEDIA_BY_EXTENSION.keys() - self.decoders.keys()))
+        return _Wanted(columns, self.unused) if selects or self.unused else None
 
-    def shapes(self, record: Record) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {}
-        for name, data in zip(record.fields, record.payloads, strict=True):
-            column = column_of(name, record.fields)
-            shapes[column] = None
-            if media := self._media_type(name):
-                shapes[column] = media()
-            elif data is not None:
-                decode = member_decoder(name, self.decoders, self.limits, True) or bytes
-                try:
-                    shapes[column] = shape_of(decode(data))
-                except ImportError:
-                    raise
-                except Exception:  # whoever reads this record reports it
-                    continue
+    def shapes(self, record: Record, fetched: set[str]) -> dict[str, Shape]:
+        shapes = {
+            column_of(name, record.fields): self._shape(name, data, fetched)
+            for name, data in zip(record.fields, record.payloads, strict=True)
+        }
         return {**shapes, "__key__": "string", "__url__": "string"}
 
-    def _step(self, index: int, name: str, column: str, by_content: bool) -> _Step:
-        feature, decoders = self.features.get(column), self.decoders
+    def _shape(self, name: str, data: bytes | Deferred | None, fetched: set[str]) -> Shape:
+        if media := self._media_type(name):
+            return media()
+        decoder = self._decoder(name)
+        if isinstance(data, Deferred):
+            if decoder is None:
+                return "binary"
+            if decoder is load_npy and (head := data[:_NPY_HEAD_BYTES]).startswith(NPY_START):
+                data, decoder = head, empty_like_npy
+            else:
+                data = None if name in fetched else data.read()
+                fetched.add(name)
+        if data is None:
+            return None
+        try:
+            return shape_of(guarded(decoder, name, self.limits, by_content=True)(data))
+        except ImportError:
+            raise
+        except Exception:  # whoever reads this record reports it
+            return None
+
+    def _step(self, member: int, name: str, column: str, by_content: bool) -> _Step:
+        feature, declared = self.features.get(column), column in self.declared
         if feature is None and (media := self._media_type(name)):
             feature = media(decode=self.decode_media)
-        decoder = decoders.get(name) or decoders.get(content_type(name)[0])
-        if column in self.declared and isinstance(feature, datasets.Value):
-            if "binary" in feature.dtype:
-                decoders, decoder = {}, None
-            elif "string" in feature.dtype and decoder is load_json:
-                decoders = {name: bytes.decode}
-        load = member_decoder(name, decoders, self.limits, by_content) or bytes
-        decoding = self.target != "arrow"
+        usual = self._decoder(name)
+        decoder = decoder_for(feature, usual) if declared else usual
+        load = guarded(decoder, name, self.limits, by_content=by_content)
         if isinstance(feature, compat.MEDIA) and decoder is None:
-            check = _checked_image if isinstance(feature, datasets.Image) else None
-            finish = self._media_decoder(feature) if decoding else check
-            return _Step(index, column, load, True, finish if feature.decode else None)
-        finishes = [converter(feature, self.token_per_repo_id, decode=decoding)] if column in self.declared else []
-        if self.selection == "card" and not isinstance(feature, datasets.Value):
-            finishes.insert(0, partial(self._mention_unknown_keys, column, feature))
-        if self.target == "python" and decoder and decoder not in PLAIN_DECODERS and not hasattr(feature, "shape"):
-            finishes.append(as_lists)
-        return _Step(index, column, _chained(load, finishes))
+            return _Step(member, column, load, is_media=True, finish=self._media_finisher(feature))
 
-    def _mention_unknown_keys(self, column: str, feature: Any, value: Any) -> Any:
+        finishes: list[Convert] = []
+        if self.selection == "card" and not isinstance(feature, datasets.Value):
+            finishes.append(partial(self._mention_unknown_keys, column, feature))
+        if declared:
+            finishes.append(converter(feature, None if self.target == "arrow" else self.codec))
+        is_plain = decoder is None or decoder in PLAIN_DECODERS or decoder in SCALAR_DECODERS
+        if self.target == "python" and not is_plain and not hasattr(feature, "shape"):
+            finishes.append(as_lists)
+        is_cheap = is_plain and not content_type(name)[1] and not isinstance(feature, compat.MEDIA)
+        return _Step(member, column, _chained(load, finishes), is_cheap=is_cheap)
+
+    def _media_finisher(self, feature: Feature) -> Convert | None:
+        if not feature.decode:
+            return None
+        if self.target != "arrow":
+            return partial(self.codec.decode, feature)
+        if isinstance(feature, datasets.Image):
+            return partial(checked_for_table, thorough=self.skips, once=self.once)
+        return None
+
+    def _mention_unknown_keys(self, column: str, feature: Feature, value: Any) -> Any:
         if has_unknown_keys(value, feature):
             cause = f"Some keys inside '{column}' are not in the dataset card's features, so they are left out."
             self.once.warn(("keys", column), f"{cause} See features=.")
         return value
 
-    def _media_decoder(self, feature: Any) -> Callable[[Any], Any]:
-        return lambda value: feature.decode_example(value, token_per_repo_id=self.token_per_repo_id)
-
-    def _steps(self, record: Record, by_content: bool = False) -> list[_Step]:
+    def _layout(self, record: Record) -> _Layout:
         steps = []
-        for index, name in enumerate(record.fields):
+        for member, name in enumerate(record.fields):
             column = name if name in self.features else column_of(name, record.fields)
-            if column in ("__key__", "__url__"):
+            if column in ORIGIN_COLUMNS or column in self.unused:
                 continue
             if column not in self.features:
                 self.mention_late(column, record)
             if column in self.features or not self.selection:
-                steps.append(self._step(index, name, column, by_content))
-        return steps
+                steps.append(self._step(member, name, column, by_content=False))
+        values = [(step.member, step.column, step.load) for step in steps if not step.is_media]
+        media = [(s.member, s.column, s.load, f".{s.column}", s.finish) for s in steps if s.is_media]
+        return _Layout(steps, values, media)
 
-    def row_maker(self) -> Callable[[Record], Row]:
-        blank = dict.fromkeys(self.features).copy
-        with_key, with_url = "__key__" in self.features, "__url__" in self.features
-        plans: dict[tuple[str, ...], tuple[list[tuple[int, str, Decoder]], list[tuple[Any, ...]]]] = {}
-        current: tuple[str, ...] | None = None
-        values: list[tuple[int, str, Decoder]] = []
-        media: list[tuple[Any, ...]] = []
+    def _layouts(self) -> Callable[[Record], _Layout]:
+        known: dict[tuple[str, ...], _Layout] = {}
+
+        def layout_of(record: Record) -> _Layout:
+            if record.fields not in known:
+                if len(known) > _MOST_LAYOUTS:
+                    known.clear()
+                known[record.fields] = self._layout(record)
+            return known[record.fields]
+
+        return layout_of
+
+    def row_maker(self) -> RowMaker:
+        return self._lazy_row_maker() if self.row_kind == "lazy" else self._eager_row_maker()
+
+    def _eager_row_maker(self) -> RowMaker:
+        """The hot loop of plain reading. It spells out `_Step.run`, which spares two calls for each member."""
+        template = dict.fromkeys(self.features)
+        blank: Callable[[], Row] = template.copy if self.row_kind == "plain" else partial(TracedRow, template)
+        with_key, with_url = "__key__" in template, "__url__" in template
+        layout_of = self._layouts()
+        current_fields: tuple[str, ...] | None = None
+        steps, values, media = _Layout([], [], [])
 
         def make(record: Record) -> Row:
-            nonlocal current, values, media
+            nonlocal current_fields, steps, values, media
             key, fields, payloads, _, shard = record
-            if fields != current:
-                if fields not in plans:
-                    if len(plans) > _MOST_LAYOUTS:
-                        plans.clear()
-                    steps = self._steps(record)
-                    plans[fields] = (
-                        [(step.member, step.column, step.load) for step in steps if not step.media],
-                        [(s.member, s.column, s.load, f".{s.column}", s.finish) for s in steps if s.media],
-                    )
-                current, (values, media) = fields, plans[fields]
+            if fields != current_fields:
+                steps, values, media = layout_of(record)
+                current_fields = fields
             row = blank()
             if with_key:
                 row["__key__"] = key
             if with_url:
                 row["__url__"] = shard.url
             try:
-                for index, column, load in values:
-                    row[column] = load(payloads[index])
-                for index, column, load, suffix, finish in media:
-                    value = {"bytes": load(payloads[index]), "path": key + suffix}
-                    row[column] = finish(value) if finish else value
-            except Exception:
-                self._carefully(record, row)
+                for member, column, load in values:
+                    row[column] = load(payloads[member])
+                for member, column, load, suffix, finish in media:
+                    stored = {"bytes": load(payloads[member]), "path": key + suffix}
+                    row[column] = finish(stored) if finish else stored
+            except Exception:  # the steps run again below, outside this handler
+                pass
+            else:
+                return row
+            for step in steps:
+                row[step.column] = self._value(step, record)
             return row
 
         return make
 
-    def _carefully(self, record: Record, row: Row) -> None:
-        """A second try that looks for compression by content, and otherwise says which member is at fault."""
-        key, fields, payloads, offset, shard = record
-        for index, column, load, media, finish in self._steps(record, by_content=True):
-            try:
-                value = load(payloads[index])
-                value = {"bytes": value, "path": f"{key}.{column}"} if media else value
-                row[column] = finish(value) if finish else value
-            except (ImportError, MemoryError):
-                raise
-            except MisfitError as error:
-                raise misfit({"__key__": key}, column, error, shard.url) from None
-            except Exception as error:
-                cause = error.cause if isinstance(error, ShardError) else f"{type(error).__name__}: {str(error)[:200]}."
-                raise ShardError(
-                    f"cannot decode the member '{key[:200]}.{fields[index][:100]}': {cause} "
-                    'Repair it, leave the field out with columns=, or pass on_error="skip".',
-                    shard=shard.url,
-                    key=key,
-                    offset=offset,
-                ) from error
+    def _lazy_row_maker(self) -> RowMaker:
+        """Decodes what is cheap at once. A cheap member that fails is left pending, to fail when it is needed."""
+        template = dict.fromkeys(self.features)
+        with_key, with_url = "__key__" in template, "__url__" in template
+        layout_of = self._layouts()
+        current_fields: tuple[str, ...] | None = None
+        plan: list[tuple[int, str, Decoder | None, _Step]] = []
+
+        def make(record: Record) -> Row:
+            nonlocal current_fields, plan
+            key, fields, payloads, _, shard = record
+            if fields != current_fields:
+                plan = [(s.member, s.column, s.load if s.is_cheap else None, s) for s in layout_of(record).steps]
+                current_fields = fields
+            row = TracedRow(template)
+            if with_key:
+                row["__key__"] = key
+            if with_url:
+                row["__url__"] = shard.url
+            for member, column, load_now, step in plan:
+                data = payloads[member]
+                if load_now and type(data) is bytes and len(data) < _CHEAP_BYTES:
+                    try:
+                        row[column] = load_now(data)
+                        continue
+                    except Exception:
+                        pass
+                row[column] = self._pending(step, record)
+                row.__class__ = LazyRow
+            return row
+
+        return make
+
+    def _pending(self, step: _Step, record: Record) -> Pending:
+        stored = partial(self._value, step, record, finished=False) if step.is_media else None
+        return Pending(partial(self._value, step, record), stored)
+
+    def _value(self, step: _Step, record: Record, *, finished: bool = True) -> Any:
+        """One column. If it fails, a second try looks for compression by content, or says which member is at fault."""
+        data, name = record.payloads[step.member], record.fields[step.member]
+        if type(data) is Deferred:
+            data = data.read()
+        try:
+            return step.run(record.key, data) if finished else step.stored(record.key, data)
+        except Exception:
+            step = self._step(step.member, name, step.column, by_content=True)
+        try:
+            return step.run(record.key, data) if finished else step.stored(record.key, data)
+        except (ImportError, MemoryError):
+            raise
+        except MisfitError as error:
+            raise misfit({"__key__": record.key}, step.column, error, record.shard.url) from None
+        except Exception as error:
+            cause = error.cause if isinstance(error, ShardError) else f"{type(error).__name__}: {str(error)[:200]}."
+            message = (
+                f"cannot decode the member '{record.key[:200]}.{name[:100]}': {cause} To get its bytes, pass features= "
+                f'with Value("binary") for this field, or call .cast_column({step.column[:100]!r}, Value("binary")). '
+                'Or repair it, leave the field out with columns=, or pass on_error="skip".'
+            )
+            raise self.damage(message, record.shard.url, record.key, record.offset) from error
 
 
-def _checked_image(value: dict[str, Any]) -> dict[str, Any]:
-    """An image in a table is decoded much later, when its shard can no longer be named."""
-    if not value["bytes"].startswith((b"\xff\xd8\xff", b"\x89PNG")):
-        from PIL import Image
-
-        Image.open(io.BytesIO(value["bytes"]))
-    return value
-
-
-def _chained(load: Decoder, finishes: list[Callable[[Any], Any]]) -> Decoder:
+def _chained(load: Decoder, finishes: list[Convert]) -> Decoder:
     def run(data: bytes) -> Any:
         value = load(data)
         for finish in finishes:

@@ -21,6 +21,7 @@ from support.shards import change_unnoticed, load, numbers, stock, unregistered,
 from webdataset import tenbin
 
 from hf_shardsafe import compat
+from hf_shardsafe.decode import images
 
 
 def plain(value):
@@ -275,8 +276,8 @@ def test_decoding_threads_give_the_rows_before_a_failed_read(tmp_path):
 
 def test_decoding_threads_work_at_once_and_keep_the_position(tmp_path, monkeypatch):
     dataset = load(shard_of(tmp_path, {field: MEMBERS[field] for field in ("cls", "png")}, 12))
-    together, real = threading.Barrier(3, timeout=30), datasets.Image.decode_example
-    monkeypatch.setattr(datasets.Image, "decode_example", lambda *a, **k: (together.wait(), real(*a, **k))[1])
+    together, real = threading.Barrier(3, timeout=30), images.decode_image
+    monkeypatch.setattr(images, "decode_image", lambda *a, **k: (together.wait(), real(*a, **k))[1])
     threaded = dataset.decode(num_threads=3)
     rows = iter(threaded)
     assert numbers(islice(rows, 6)) == list(range(6))

@@ -12,8 +12,9 @@ from typing import Any
 import pyarrow as pa
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.base import as_lists, converter
 from hf_shardsafe.decode.conform import MisfitError
+from hf_shardsafe.decode.convert import as_lists, converter
+from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.decode.output_format import OutputFormat, row_converter
 from hf_shardsafe.decode.tables import Row, misfit, rows_from, table_from
 from hf_shardsafe.errors import ShardSafeError
@@ -244,7 +245,7 @@ class Cast(RowOp):
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
         converters = {
-            name: converter(feature, self.token_per_repo_id, decode=True) for name, feature in self.changed.items()
+            name: converter(feature, MediaCodec(None, self.token_per_repo_id)) for name, feature in self.changed.items()
         }
         for row in rows:
             if row is not None:

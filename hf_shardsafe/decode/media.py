@@ -1,0 +1,73 @@
+"""Images, audio and video: which members are media, and how stored media becomes objects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+
+from hf_shardsafe import compat
+from hf_shardsafe.decode import images
+from hf_shardsafe.decode.aliases import Feature
+from hf_shardsafe.errors import Once
+
+#: Pillow recognises these, so stock calls them images, but it has no decoder for them.
+_NO_IMAGES = frozenset({"h5", "hdf", "grib", "bufr", "mpg", "mpeg", "wmf", "emf"})
+
+MEDIA_BY_EXTENSION = {
+    extension: kind
+    for extension, kind in compat.MEDIA_BY_EXTENSION.items()
+    if not (kind is datasets.Image and extension in _NO_IMAGES)
+}
+
+#: Media as a table stores it: `{"bytes": ..., "path": ...}`.
+StoredMedia = dict[str, Any]
+
+
+def is_stored_media(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
+
+
+@dataclass(frozen=True)
+class MediaCodec:
+    """A dataset's settings for decoding media."""
+
+    decode_size: int | None = None
+    token_per_repo_id: Any = field(default=None, repr=False)
+
+    def decode(self, feature: Feature, stored: StoredMedia) -> Any:
+        """One image, sound or video."""
+        if type(feature) is datasets.Image and stored["bytes"] is not None:
+            return images.decode_image(stored["bytes"], feature.mode, self.decode_size)
+        return feature.decode_example(stored, token_per_repo_id=self.token_per_repo_id)
+
+    def decode_within(self, feature: Feature, value: Any) -> Any:
+        """The value with all stored media in it decoded, at any depth of lists and dicts."""
+        if isinstance(feature, compat.MEDIA):
+            return self.decode(feature, value) if feature.decode and is_stored_media(value) else value
+        if isinstance(feature, dict) and isinstance(value, dict):
+            return {key: self.decode_within(feature.get(key), item) for key, item in value.items()}
+        element = compat.element_of(feature)
+        if isinstance(value, list) and element is not None and compat.require_decoding(element):
+            return [self.decode_within(element, item) for item in value]
+        return value
+
+
+def checked_for_table(stored: StoredMedia, *, thorough: bool, once: Once) -> StoredMedia:
+    """An image in a table is decoded much later, when its shard cannot be named, nor its record skipped."""
+    data = stored["bytes"]
+    if thorough:
+        images.check_pixels(data)
+    else:
+        images.check_header(data)
+    mended = images.with_sound_exif(data)
+    if mended is data:
+        return stored
+    name = repr(stored["path"]) if stored["path"] else "an image"
+    once.warn(
+        "exif",
+        f"The EXIF data of {name} is malformed, and datasets could not open that image. In tables, such "
+        "images keep their pixels and orientation, and lose their other EXIF tags. Image(decode=False) keeps all.",
+    )
+    return {**stored, "bytes": mended}
