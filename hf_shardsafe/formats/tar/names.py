@@ -21,6 +21,8 @@ _DOTTED_KEY = re.compile(r"\.[^/\0]*\0")
 _HIDDEN_KEY = re.compile(r"[/\0]\.[^/\0]*\0")
 _REMEMBERED_KEYS = 8192
 
+LAST_DOT_ADVICE = 'If the dots belong to the keys, pass key_split="last" (--key-split last on the command line).'
+
 Fields = tuple[str, ...]
 
 
@@ -68,14 +70,12 @@ def are_plain_keys(joined: str, fields: Fields, key_split: KeySplit) -> bool:
     return not _DOTTED_KEY.search(joined)
 
 
-def scattered(shard: Shard, key: str, offset: int) -> MisalignedError:
-    return MisalignedError(
-        "its members are not adjacent: the key came before with other fields. "
-        "Sort them with `hf-shardsafe repack`, or pack with `tar --sort=name`.",
-        shard=shard.url,
-        key=key,
-        offset=offset,
-    )
+def scattered(shard: Shard, key: str, offset: int, fields: Fields = ()) -> MisalignedError:
+    cause = "its members are not adjacent: the key came before with other fields."
+    fix = "Sort them with `hf-shardsafe repack`, or pack with `tar --sort=name`."
+    if fields and all("." in field for field in fields):
+        fix += f" Its member '{key[:200]}.{fields[0][:100]}' has several dots. {LAST_DOT_ADVICE}"
+    return MisalignedError(f"{cause} {fix}", shard=shard.url, key=key, offset=offset)
 
 
 class SeenKeys:

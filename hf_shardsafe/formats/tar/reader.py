@@ -124,7 +124,7 @@ class SpanReader:
             return False
         offsets = (run.offsets + self._position).tolist()
         if not self._parsing.unsorted and (key := self._seen_keys.conflict(keys, run.fields)):
-            raise scattered(shard, key, offsets[keys.index(key)])
+            raise scattered(shard, key, offsets[keys.index(key)], run.fields)
         batch += as_records(zip(keys, repeat(run.fields), run.payloads(data, self._parsing), offsets, repeat(shard)))
         self._position = offsets[-1]
         return True
@@ -213,14 +213,17 @@ class SpanReader:
                 payload = self._indirect.payload(position, member, record.key, wanted)
             except ShardError as error:
                 record.problem = error
-        elif not wanted:
-            if not file_size and not headers.bytes_at(end - 1, 1):
-                raise self._cut(record, position, member)
-            payload = size
-        elif not parsing.defer_payload or (payload := parsing.defer_payload(field_name, data_offset, size)) is None:
-            payload = headers.bytes_at(data_offset, size)
-            if len(payload) < size:
-                raise self._cut(record, position, member)
+        else:
+            if parsing.defer_payload:  # it is asked about every member, since a sample learns their sizes that way
+                payload = parsing.defer_payload(field_name, data_offset, size)
+            if not wanted:
+                if not file_size and not headers.bytes_at(end - 1, 1):
+                    raise self._cut(record, position, member)
+                payload = size
+            elif payload is None:
+                payload = headers.bytes_at(data_offset, size)
+                if len(payload) < size:
+                    raise self._cut(record, position, member)
         record.payloads.append(payload if wanted or parsing.sizes else None)
         if record.problem and not parsing.skip:
             raise record.problem
@@ -242,7 +245,7 @@ class SpanReader:
             batch.append(CorruptRecord(record.start, record.problem))
         elif len(fields) > 1 or not is_note(key, fields):
             if self._seen_keys.conflict((key,), fields) and not self._parsing.unsorted:
-                raise scattered(shard, key, record.start)
+                raise scattered(shard, key, record.start, fields)
             batch.append(tuple.__new__(Record, (key, fields, record.payloads, record.start, shard)))
 
     def _skip_damage(self, batch: Batch, record: _OpenRecord, position: int, error: ShardError) -> None:
