@@ -14,6 +14,7 @@ from isal import igzip_lib
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.forward import Chunks, ForwardFile
+from hf_shardsafe.storage.part_names import advice_on_parts
 from hf_shardsafe.storage.shard import File
 
 if sys.version_info >= (3, 14):
@@ -108,7 +109,8 @@ class InflatedFile(ForwardFile):
                 yield position, piece
                 position += len(piece)
         except ShardError as error:  # kept for `check`, so that what came before it can still be read
-            self._failure = ShardError(f"{error.cause} {FETCH_AGAIN}", shard=self.shard.url, offset=position)
+            advice = advice_on_parts(self.shard) if self.shard.parts and "truncated" in error.cause else ""
+            self._failure = ShardError(f"{error.cause} {FETCH_AGAIN}{advice}", shard=self.shard.url, offset=position)
 
     def check(self) -> None:
         self._file.check()

@@ -43,7 +43,7 @@ class CacheSlot:
         changed = None
         if shard.is_local:  # tools restore a file's modification time, but cannot restore this one
             with suppress(OSError):
-                changed = os.stat(shard.url).st_ctime_ns
+                changed = max(os.stat(file.url).st_ctime_ns for file in shard.files)
         name = digest(shard.url, shard.size, shard.version, changed, *purpose)
         self.path = Path(storage.cache_dir, f"index-v{INDEX_VERSION}", name[:2], name) if shard.version else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -61,6 +61,7 @@ class Catalog:
     record_bytes: int = 0
     measure: Measure | None = None
     once: Once = field(default_factory=Once)
+    field_bytes: Mapping[str, int] = field(default_factory=dict)
     _scanned: dict[int, ShardIndex] = field(default_factory=dict, init=False)
     _counts: Integers | None = field(default=None, init=False)
     _ends: Integers | None = field(default=None, init=False)
@@ -83,6 +84,11 @@ class Catalog:
     @cached_property
     def remote(self) -> bool:
         return not all(shard.is_local for shard in self.shards)
+
+    @property
+    def serves_ranges(self) -> bool:
+        """False once the server has ignored a Range, so that every read begins at the start of its file."""
+        return not self.remote or not self.storage.metadata_of(self.shards[0]).ignores_range
 
     @property
     def counted(self) -> bool:
@@ -133,6 +139,17 @@ class Catalog:
             raise StorageError(f"{redact(self.shards[number].url)} could not be indexed.")
         return entry
 
+    def entry_with(self, session: Session, number: int, records: int) -> ShardIndex:
+        """The entry of a shard that the plan takes to hold `records`."""
+        entry = self.entry(session, number)
+        if entry.records != records:
+            raise self.stale(number, f"it has {entry.records} records, not {records}")
+        return entry
+
+    def count(self, session: Session, number: int) -> int:
+        """One shard's count: published, stated by another tool, or scanned."""
+        return self._count(session, number, None) if self._counts is None else int(self._counts[number])
+
     def counts(self, session: Session, exchange: SharedScan | None = None) -> Integers:
         if self._counts is None:
             self._each(session, lambda number: self._start_counting(session, number, exchange), "Indexing")
@@ -145,6 +162,12 @@ class Catalog:
         if self._ends is None:
             self._ends = self.counts(session).cumsum()
         return self._ends
+
+    def mean_record_bytes(self, session: Session) -> int:
+        """From the shards' sizes where those tell, and else from the sample."""
+        if self.known.level == "bytes" or self.compressed or self.listed_bytes is None:
+            return self.record_bytes
+        return self.listed_bytes // max(int(self.counts(session).sum()), 1)
 
     def _each(self, session: Session, call: Callable[[int], T], what: str) -> list[T]:
         numbers = range(len(self.shards))
@@ -239,6 +262,21 @@ class Catalog:
             offsets, key_checksums = self.page(session, number, page)
             part = slice(max(first - page * PAGE_RECORDS, 0), stop - page * PAGE_RECORDS)
             yield Page(offsets[part], key_checksums[part])
+
+    def extents(self, session: Session, number: int, records: Integers) -> tuple[Integers, Integers, Integers]:
+        """Where each of a shard's `records` starts and stops, and the checksum of its key."""
+        entry = self.entry_with(session, number, self.count(session, number))
+        edges = np.concatenate([records, np.minimum(records + 1, entry.records - 1)])
+        offsets, key_checksums = np.empty((2, len(edges)), np.int64)
+        pages = edges // PAGE_RECORDS
+        for page in np.unique(pages).tolist():
+            found, inside = self.page(session, number, page), pages == page
+            places = edges[inside] % PAGE_RECORDS
+            offsets[inside], key_checksums[inside] = found.offsets[places], found.key_checksums[places]
+        starts, stops = offsets.reshape(2, -1)
+        last = records == entry.records - 1
+        stops[last] = starts[last] + self.record_bytes if entry.compression else entry.size
+        return starts, stops, key_checksums[: len(records)]
 
     def stale(self, number: int, finding: str) -> StaleIndexError:
         url = self.shards[number].url

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
 
 from hf_shardsafe.errors import ShardError, StaleIndexError
 from hf_shardsafe.formats.base import Batch, CorruptRecord, MisalignedError, ParseOptions
-from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.ranges import RangeReader, read_range
 
 
 def mention_inflating(catalog: Catalog, number: int) -> None:
@@ -23,20 +22,30 @@ def mention_inflating(catalog: Catalog, number: int) -> None:
 
 def read_shard(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
     """A whole shard, with no need of an index."""
-    with catalog.shard_format.opened(
-        context.session.open(catalog.shards[number], catalog.storage, context.read_ahead(catalog.record_bytes))
-    ) as file:
-        yield from catalog.shard_format.read(file, 0, None, parsing, context.chunk(catalog.record_bytes))
+    return read_range(context, catalog, number, 0, None, parsing)
 
 
 def read_span(
-    context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: ParseOptions
+    context: Context,
+    catalog: Catalog,
+    number: int,
+    first: int,
+    stop: int,
+    total: int,
+    parsing: ParseOptions,
+    *,
+    by_offset: bool = False,
 ) -> Iterator[Batch]:
-    """Exactly `stop - first` items of a shard that is said to hold `total`."""
-    if first or catalog.has_offsets(number):
+    """Exactly `stop - first` items of a shard that is said to hold `total`.
+
+    A span that begins the shard is read without its offsets if they would take a scan, unless `by_offset` is set.
+    """
+    if first or by_offset or catalog.has_offsets(number):
         batches, closed = _by_offset(context, catalog, number, first, stop, total, parsing), True
     else:
-        batches, closed = read_shard(context, catalog, number, parsing), stop == total
+        closed, size = stop == total, catalog.shards[number].size or catalog.typical_size
+        likely_end = None if closed else size * stop // total
+        batches = RangeReader(context, catalog, number, parsing).batches(0, None, likely_end)
     if parsing.skip:
         yield from _aligned(context, catalog, number, first, stop, batches)
         return
@@ -100,34 +109,33 @@ def _aligned(
 def _by_offset(
     context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: ParseOptions
 ) -> Iterator[Batch]:
-    session, shard = context.session, catalog.shards[number]
-    entry = catalog.entry(session, number)
-    if entry.records != total:
-        raise catalog.stale(number, f"it has {entry.records} records, not {total}")
-    start, mark = catalog.locate(session, number, first)
+    session = context.session
+    entry = catalog.entry_with(session, number, total)
+    start, first_checksum = catalog.locate(session, number, first)
     end = catalog.locate(session, number, stop)[0] if stop < total else None
     if not first:
         start = 0
     if entry.compression and (first or end):
         mention_inflating(catalog, number)
-    limit = entry.size if entry.compression or end is None else end
-    with closing(session.open(shard, catalog.storage, context.read_ahead(catalog.record_bytes), limit)) as raw:
-        file = InflatedFile(raw, entry.compression) if entry.compression else raw
-        try:
-            for index, batch in enumerate(
-                catalog.shard_format.read(file, start, end, parsing, context.chunk(catalog.record_bytes))
-            ):
-                if not index:
-                    if raw.size not in (None, entry.size):
-                        raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}")
-                    if entry.marked and not parsing.skip and checksum_key(batch[0].key) != mark:
-                        raise catalog.stale(number, f"record {first} has another key")
-                yield batch
-        except ShardError as error:
-            if raw.size not in (None, entry.size):
-                raise catalog.stale(number, f"it has {raw.size} bytes, not {entry.size}") from error
-            if isinstance(error, MisalignedError) and error.key is None:
-                raise catalog.stale(number, f"no record starts at offset {end}") from None
-            if number in catalog.known.entries and error.offset == start and start:
-                raise StaleIndexError(f"{error} If the shard was replaced, run `hf-shardsafe index` again.") from None
-            raise
+    reader = RangeReader(context, catalog, number, parsing, entry)
+
+    def check_size() -> None:
+        if reader.file_size not in (None, entry.size):
+            raise catalog.stale(number, f"it has {reader.file_size} bytes, not {entry.size}")
+
+    unchecked = True
+    try:
+        for batch in reader.batches(start, end, entry.size):
+            if unchecked:
+                check_size()
+                if entry.marked and not parsing.skip and checksum_key(batch[0].key) != first_checksum:
+                    raise catalog.stale(number, f"record {first} has another key")
+                unchecked = False
+            yield batch
+    except ShardError as error:
+        check_size()
+        if isinstance(error, MisalignedError) and error.key is None:
+            raise catalog.stale(number, f"no record starts at offset {end}") from None
+        if number in catalog.known.entries and error.offset == start and start:
+            raise StaleIndexError(f"{error} If the shard was replaced, run `hf-shardsafe index` again.") from None
+        raise

@@ -1,4 +1,9 @@
-"""What everything that reads during one pass shares."""
+"""What everything that reads during one pass shares, and how it divides `buffer_bytes`.
+
+A shuffle gives half of its bytes to the window that it fills. The lanes that feed the window get what the window
+leaves of seven eighths, and the last eighth is for payloads that are fetched just before their turn.
+None of this changes the order of records: it only decides when their bytes are fetched.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES
+from hf_shardsafe.limits import Limits
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.prefetch import FULL_READ_AHEAD, ReadAhead
 from hf_shardsafe.storage.session import Session
@@ -15,46 +21,97 @@ from hf_shardsafe.storage.session import Session
 _SMALL_RECORD_BYTES = 8 << 10
 _LANE_CHUNK_BYTES = 1 << 20
 _SHORTEST_CHUNK = 1 << 18
+_SHORTEST_READ = 1 << 16
 _LARGE_BLOCK = 31 << 20
+_DEFAULT_LIMITS = Limits()
+
+
+@dataclass
+class Window:
+    """The shuffle window that is being filled."""
+
+    records: int
+    sharers: int
+    #: The bytes of the large payloads that were read into it.
+    held: int = 0
+    #: Whether a lane has ever deferred a payload for lack of room.
+    defers: bool = False
+
+    def room(self, limits: Limits) -> int:
+        return limits.buffer_bytes // self.sharers // 2
 
 
 @dataclass(frozen=True)
 class Context:
-    """`epoch` is followed by the lap of each repeat above the reader.
-
-    `lane_records` is set where many spans are open at once, to how many records each gives in its turn.
-
-    `ranks` is the world size that the epoch began on. A shuffle cuts finer blocks for a larger job.
-    """
+    """What a reader needs to know of the pass, and of the steps above it."""
 
     session: Session
+    #: The epoch, followed by the lap of each repeat above the reader.
     epoch: tuple[int, ...] = (0,)
+    #: Set where many spans are open at once, to how many records each gives in its turn.
     lane_records: int = 0
     error_budget: ErrorBudget = field(default_factory=ErrorBudget)
+    #: The world size that the epoch began on. A shuffle cuts finer blocks for a larger job.
     ranks: int = 1
+    #: How many readers are open at once, and so divide `buffer_bytes`.
+    sharers: int = 1
+    #: Set by a shuffle that hands its records out through `fetch_deferred`, so that lanes may defer any payload.
+    window: Window | None = None
+    #: Like `epoch`, but with lap 0 spelled out, and kept by `frozen`. It tells one visit to a record from the next.
+    visit: tuple[int, ...] = (0,)
 
-    def read_ahead(self, record_bytes: int) -> ReadAhead:
+    def shared_by(self, readers: int) -> Context:
+        """For each of several inputs that are read side by side."""
+        return replace(self, sharers=self.sharers * max(readers, 1))
+
+    def for_lanes(self, lanes: int, buffer_size: int, *, may_defer: bool = False) -> Context:
+        """For each of the lanes that fill a shuffle's windows of `buffer_size` records."""
+        window = Window(buffer_size, self.sharers) if may_defer else None
+        if lanes == 1:  # it reads as one does in order, with the half that the window leaves
+            return replace(self.shared_by(2), lane_records=0, window=window)
+        return replace(self.shared_by(lanes), lane_records=-(-buffer_size // lanes), window=window)
+
+    def buffer_bytes(self, limits: Limits) -> int:
+        """This reader's share."""
+        return limits.buffer_bytes // self.sharers
+
+    def _lane_bytes(self, record_bytes: int, limits: Limits) -> int:
+        share = self.buffer_bytes(limits)
+        return share * 7 // 8 - min(self.lane_records * record_bytes, share // 2)
+
+    def read_ahead(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> ReadAhead:
         """A lane keeps its part of the next window in flight while the current one is consumed."""
         if not self.lane_records:
-            return FULL_READ_AHEAD
+            longest = _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, FULL_READ_AHEAD.longest)
+            return ReadAhead(min(FULL_READ_AHEAD.first, longest), longest, FULL_READ_AHEAD.depth)
         part = self.lane_records * record_bytes
-        length = min(max(part * 2 // 3, _LANE_CHUNK_BYTES), FULL_READ_AHEAD.longest)
-        return ReadAhead(length, length, 1 if 2 * part <= length else 2)
+        length = _clamped(part * 2 // 3, _LANE_CHUNK_BYTES, FULL_READ_AHEAD.longest)
+        depth = 1 if 2 * part <= length else 2
+        # Besides those in flight, a lane holds up to two ranges and the records of a chunk.
+        length = _clamped(self._lane_bytes(record_bytes, limits) // (depth + 3), _SHORTEST_READ, length)
+        return ReadAhead(length, length, depth)
 
-    def chunk(self, record_bytes: int) -> int:
+    def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> int:
         """Bytes to parse at a time. Every open span holds a chunk's records, so a lane takes what a window needs."""
         if not self.lane_records:
-            return CHUNK_BYTES
+            return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, CHUNK_BYTES)
         if record_bytes < _SMALL_RECORD_BYTES:  # mostly padding, which is not kept
-            return _LANE_CHUNK_BYTES
-        return min(max(self.lane_records * record_bytes, _SHORTEST_CHUNK), _LANE_CHUNK_BYTES)
+            chunk = _LANE_CHUNK_BYTES
+        else:
+            chunk = _clamped(self.lane_records * record_bytes, _SHORTEST_CHUNK, _LANE_CHUNK_BYTES)
+        return _clamped(self._lane_bytes(record_bytes, limits) // 5, _SHORTEST_READ, chunk)
 
     def lap(self, number: int) -> Context:
-        return replace(self, epoch=(*self.epoch, number)) if number else self
+        epoch = (*self.epoch, number) if number else self.epoch
+        return replace(self, epoch=epoch, visit=(*self.visit, number))
 
     def frozen(self) -> Context:
         """The order of epoch 0, which decides what `take`, `skip` and `shard` select."""
         return replace(self, epoch=(0,), ranks=1)
+
+
+def _clamped(value: int, lowest: int, highest: int) -> int:
+    return min(max(value, lowest), highest)
 
 
 @cache
@@ -65,9 +122,9 @@ def _keep_freed_memory() -> None:
 
 
 @contextmanager
-def reading(epoch: int = 0) -> Iterator[Context]:
+def reading(epoch: int = 0, ranks: int = 1) -> Iterator[Context]:
     _keep_freed_memory()
     with Session() as session:
-        context = Context(session, (epoch,))
+        context = Context(session, (epoch,), ranks=ranks, visit=(epoch,))
         yield context
         context.error_budget.finish()

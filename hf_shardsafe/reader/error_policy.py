@@ -1,6 +1,9 @@
-"""What happens to a record that cannot be read."""
+"""What happens to a record that cannot be read, or to a row on which a function raises."""
 
 from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from hf_shardsafe.errors import ShardError, ShardSafeError, warn
 
@@ -10,14 +13,39 @@ _EARLY_SAMPLE = 1000
 _REPORTED_IN_FULL = 100
 
 
+class _Wording(NamedTuple):
+    items: str
+    summary: str
+    fix: str
+
+
+_OF_RECORDS = _Wording(
+    "records",
+    "records or damaged stretches. `hf-shardsafe verify` lists them.",
+    "Find them with `hf-shardsafe verify`, or raise max_error_rate.",
+)
+_OF_A_FUNCTION = _Wording(
+    "rows",
+    "rows on which the function given to map() raised.",
+    "Mend the function, or raise max_error_rate in load_dataset.",
+)
+
+
 class ErrorBudget:
     """Counts what one consumer skips in one pass, and stops it when too much fails."""
 
-    def __init__(self, *, quiet: bool = False) -> None:
-        self._quiet = quiet
+    def __init__(self, *, quiet: bool = False, wording: _Wording = _OF_RECORDS) -> None:
+        self._quiet, self._wording = quiet, wording
         self.read = self.skipped = 0
         self._rate: float | None = None
         self._last = ""
+        self._of_steps: dict[Hashable, ErrorBudget] = {}
+
+    def of_step(self, step: Hashable) -> ErrorBudget:
+        """A map counts its own calls, since the steps before it change how many rows there are."""
+        if step not in self._of_steps:
+            self._of_steps[step] = ErrorBudget(quiet=self._quiet, wording=_OF_A_FUNCTION)
+        return self._of_steps[step]
 
     def skip(self, error: ShardError, rate: float | None) -> None:
         self.skipped += 1
@@ -27,6 +55,11 @@ class ErrorBudget:
         if self.skipped <= _REPORTED_IN_FULL or self.skipped % _REPORTED_IN_FULL == 0:
             warn(f"Skipped ({self.skipped} so far) {error}")
         self._judge(max(self.read + self.skipped, _EARLY_SAMPLE))
+
+    def skip_late(self, error: ShardError, rate: float | None) -> None:
+        """For a record that was counted as read, and one of whose fields failed when it was first used."""
+        self.read = max(self.read - 1, 0)
+        self.skip(error, rate)
 
     def mention(self, error: ShardError) -> None:
         """Damage that cost no record."""
@@ -38,12 +71,14 @@ class ErrorBudget:
             total = self.read + self.skipped
             if self._rate is not None or self.skipped > _TOLERATED_BY_DEFAULT:
                 self._judge(total)
-            warn(f"Skipped {self.skipped} of {total} records or damaged stretches. `hf-shardsafe verify` lists them.")
+            warn(f"Skipped {self.skipped} of {total} {self._wording.summary}")
+        for budget in self._of_steps.values():
+            budget.finish()
 
     def _judge(self, total: int) -> None:
         rate = _DEFAULT_RATE if self._rate is None else self._rate
         if self.skipped > rate * total:
             raise ShardSafeError(
-                f"{self.skipped} of {self.read + self.skipped} records failed, more than max_error_rate={rate}. "
-                f"Find them with `hf-shardsafe verify`, or raise max_error_rate. The last one: {self._last}"
+                f"{self.skipped} of {self.read + self.skipped} {self._wording.items} failed, more than "
+                f"max_error_rate={rate}. {self._wording.fix} The last one: {self._last}"
             )

@@ -19,6 +19,7 @@ from hf_shardsafe.index.entry import Page, checksum_keys
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.storage.joined import JoinedFile, open_local
 from hf_shardsafe.storage.local import LocalFile
 
 _BUNCH_BYTES = 4 << 20  # spreads the cost of a parse, and still fits the processor's cache
@@ -87,13 +88,13 @@ class Gatherer:
             yield batch
 
         with ExitStack() as stack:
-            files = [stack.enter_context(closing(LocalFile(catalog.shards[number]))) for number in numbers]
+            files = [stack.enter_context(closing(open_local(catalog.shards[number]))) for number in numbers]
             sound = all(file.size == entry.size for file, entry in zip(files, entries, strict=True))
             for row, sizes in enumerate(np.diff(index.offsets[places], axis=0)):
                 for lanes in _bunches(sizes):
                     yield from bunch(row, lanes)
 
-    def _parse(self, files: list[LocalFile], index: Page, first: Integers, stop: Integers) -> Batch | None:
+    def _parse(self, files: list[LocalFile | JoinedFile], index: Page, first: Integers, stop: Integers) -> Batch | None:
         """The records from `first` to `stop` in `index`, for each of the files."""
         offsets, key_checksums = index
         counts, starts = stop - first, offsets[first]

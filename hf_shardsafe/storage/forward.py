@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator
 
 _HISTORY = 1 << 16  # a parser steps back over the headers that it peeked at
+_LARGE_READ = 8 << 20
 
 Chunks = Generator[tuple[int, bytes], None, None]
 
@@ -21,11 +23,18 @@ class ForwardFile(ABC):
     def _chunks_from(self, offset: int) -> Chunks:
         """Adjacent (position, bytes) pairs. The first begins at or before `offset`."""
 
+    @property
+    def reached(self) -> int:
+        """The end of what the stream has given."""
+        return self._end
+
     def _worth_jumping(self, distance: int) -> bool:
         return False
 
     def read(self, offset: int, size: int) -> bytes:
         held, stop = self._held, offset + size
+        if size > _LARGE_READ:
+            return self._read_large(offset, stop)
         if self._chunks is None or offset < self._start or self._worth_jumping(offset - self._end):
             self._drop()
             self._chunks, self._start, self._end = self._chunks_from(offset), offset, offset
@@ -41,6 +50,13 @@ class ForwardFile(ABC):
         if held and (position := held[-1][0]) <= offset:
             return held[-1][1][offset - position : stop - position]
         return b"".join([memoryview(data)[max(offset - at, 0) : stop - at] for at, data in held if at < stop])
+
+    def _read_large(self, offset: int, stop: int) -> bytes:
+        """Chunks are let go as they are copied, so that a large member is in memory only once."""
+        whole = io.BytesIO()
+        while offset < stop and (piece := self.read(offset, min(stop - offset, _LARGE_READ // 8))):
+            offset += whole.write(piece)
+        return whole.getvalue()  # hands the buffer over without a copy
 
     def _drop(self) -> None:
         if self._chunks is not None:

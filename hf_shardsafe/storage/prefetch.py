@@ -22,6 +22,11 @@ class ReadAhead:
     longest: int
     depth: int
 
+    @property
+    def most_bytes(self) -> int:
+        """What a file holds at worst: the ranges in flight, and the two that a read may straddle."""
+        return (self.depth + 2) * self.longest
+
 
 FULL_READ_AHEAD = ReadAhead(1 << 20, 8 << 20, 4)
 NO_READ_AHEAD = ReadAhead(_SMALL_REQUEST, 1 << 20, 0)
@@ -59,7 +64,10 @@ class PrefetchedFile(ForwardFile):
         def next_range() -> tuple[int, int]:
             nonlocal length
             start, left = self._requested, self._stop - self._requested
-            self._requested += _SMALL_REQUEST if left <= 0 else left if left <= length * 3 // 2 else length
+            if left <= 0:  # `stop` was an estimate: the further off it proves, the longer the requests
+                self._requested += max(_SMALL_REQUEST, min(-left, read_ahead.longest))
+            else:
+                self._requested += left if left <= length * 3 // 2 else length
             length = min(length * 2, read_ahead.longest)
             return start, self._requested
 

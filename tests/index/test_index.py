@@ -60,7 +60,7 @@ def test_indexing_continues_after_an_interruption(tmp_path, scans, monkeypatch):
 
 
 def test_indexing_in_processes_and_under_torchrun(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_shardsafe.cli.scanning._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("hf_shardsafe.tables.scanning._WORTH_PROCESSES", 0)
     patterns = [write_shards(tmp_path / name, COUNTS) for name in ("processes", "ranks")]
     assert main(["index", str(tmp_path / "processes"), "--jobs", "2"]) == 0
     output = torchrun(2, "-m", "hf_shardsafe", "index", tmp_path / "ranks").stdout

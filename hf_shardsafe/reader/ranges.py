@@ -1,0 +1,154 @@
+"""Reading a byte range of one shard, in the way that suits the pass.
+
+A range is either streamed, in long requests, or skimmed: only its headers and small members are read, and large
+members are passed over or deferred.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from hf_shardsafe.formats.base import Batch, ParseOptions
+from hf_shardsafe.formats.compression import InflatedFile
+from hf_shardsafe.formats.deferred import Deferred
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.entry import ShardIndex
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.deferring import FilterUse, already_fetched, fetch_range
+from hf_shardsafe.reader.prefetch import collect
+from hf_shardsafe.reader.sizes import (
+    SLOW_ONE_BY_ONE_BYTES,
+    WORTH_SKIPPING_BYTES,
+    held_bytes,
+    leaves_most_unread,
+    mention_large_window,
+)
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import File
+from hf_shardsafe.storage.skimming import SKIM_CHUNK_BYTES, SkimmedFile
+
+_SMALLEST_DEFERRED = 512
+_SKIMMED_AHEAD = 64
+
+
+def read_range(
+    context: Context, catalog: Catalog, number: int, start: int, stop: int | None, parsing: ParseOptions
+) -> Iterator[Batch]:
+    """The records of shard `number` from offset `start` to exactly `stop`, or to its end. No index is needed."""
+    return RangeReader(context, catalog, number, parsing).batches(start, stop)
+
+
+class RangeReader:
+    """Reads one range. `entry` is the shard's index, where the offsets came from one."""
+
+    def __init__(
+        self, context: Context, catalog: Catalog, number: int, parsing: ParseOptions, entry: ShardIndex | None = None
+    ) -> None:
+        self._context, self._catalog, self._number, self._entry = context, catalog, number, entry
+        self._parsing = parsing
+        self._shard, self._limits = catalog.shards[number], catalog.storage.limits
+        self._raw: File | None = None
+        self._record_bytes = held_bytes(catalog, parsing, catalog.record_bytes)
+        window = context.window
+        self._overfull = window is not None and window.records * self._record_bytes > window.room(self._limits)
+        # Skimming a remote shard is quick only if many places are skimmed at once, which takes an index.
+        self._selective = leaves_most_unread(catalog, parsing) and (self._shard.is_local or entry is not None)
+        self._filter_use = FilterUse.of(context, catalog) if parsing.deferred and not self._shard.is_local else None
+        self._waits_for_filter = self._filter_use is None or self._filter_use.waiting_pays
+
+    @property
+    def file_size(self) -> int | None:
+        """The stored size, as the storage gives it once reading has begun."""
+        return None if self._raw is None else self._raw.size
+
+    def batches(self, start: int, stop: int | None, likely_end: int | None = None) -> Iterator[Batch]:
+        """`likely_end` is where the caller expects to stop reading. Nothing past it is fetched ahead."""
+        context, catalog = self._context, self._catalog
+        compressed = self._entry.compression if self._entry else catalog.compressed
+        can_skim = catalog.serves_ranges and not compressed
+        skims = can_skim and (self._overfull or (self._selective and self._waits_for_filter))
+        limit = likely_end if compressed or stop is None else stop
+        with closing(self._open(limit, skims)) as raw:
+            self._raw, codec = raw, self._codec(raw, start)
+            parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits)
+            defers = catalog.serves_ranges and not codec
+            if self._overfull:
+                self._mention_overfull(defers)
+            if defers and (context.window or (self._selective and parsing.deferred)):
+                parsing = replace(parsing, defer_payload=partial(self._defer, raw))
+            file = InflatedFile(raw, codec) if codec else raw
+            batches = catalog.shard_format.read(file, start, stop, parsing, SKIM_CHUNK_BYTES if skims else chunk)
+            yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
+
+    def _open(self, limit: int | None, skims: bool) -> File:
+        session, catalog = self._context.session, self._catalog
+        if skims and not self._shard.is_local:
+            return SkimmedFile(session, self._shard, catalog.storage, limit)
+        read_ahead = self._context.read_ahead(catalog.record_bytes, self._limits)
+        return session.open(self._shard, catalog.storage, read_ahead, limit)
+
+    def _codec(self, raw: File, start: int) -> str | None:
+        session, catalog = self._context.session, self._catalog
+        if self._entry is not None:
+            return self._entry.compression
+        if not start:
+            return catalog.shard_format.compression(raw)
+        return codec_of(session, catalog, self._number)
+
+    def _defer(self, raw: File, field: str, offset: int, size: int) -> Deferred | None:
+        parsing, window = self._parsing, self._context.window
+        if size < _SMALLEST_DEFERRED or raw.size is None or not (parsing.wanted is None or parsing.wanted(field)):
+            return None
+        if self._selective and parsing.deferred and size >= WORTH_SKIPPING_BYTES and parsing.deferred(field):
+            if self._filter_use is None:
+                return self._deferred(offset, size)
+            if self._waits_for_filter:
+                return self._filter_use.watched(self._deferred(offset, size))
+            if window is None:  # still a `Deferred`, so that it shows when the filter comes to keep less
+                return self._filter_use.watched(already_fetched(offset, raw.read(offset, size)))
+        if window is None:
+            return None
+        room = window.room(self._limits)
+        # Where the window is known not to fit, a record keeps only what fits its part of it.
+        # Elsewhere the estimate may prove wrong, and the window is filled until there is no room.
+        if size > room // window.records // 4 if self._overfull else window.held + size > room:
+            window.defers = True
+            return self._deferred(offset, size)
+        window.held += size
+        return None
+
+    def _deferred(self, offset: int, size: int) -> Deferred:
+        return Deferred(offset, size, partial(fetch_range, self._context.session, self._shard, self._catalog.storage))
+
+    def _a_turn_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Skim the lane's part of the next window on another thread. Each record takes a request, so a window
+        would be slow to fill if the lanes took turns."""
+        pool, count = self._context.session.pool("skim"), self._context.lane_records or _SKIMMED_AHEAD
+        ready = collect(batches, count)
+        while (first := next(ready, None)) is not None:
+            following = pool.submit(collect, batches, count)
+            yield from chain([first], ready)
+            ready = following.result()
+
+    def _mention_overfull(self, defers: bool) -> None:
+        catalog, window = self._catalog, self._context.window
+        window_bytes = self._record_bytes * (window.records if window else 0)
+        if not defers:
+            cause = "is compressed" if catalog.serves_ranges else "lies on a server that ignores Range"
+            mention_large_window(catalog, window_bytes, f"It is held all the same, because {self._shard.url} {cause}.")
+        elif catalog.remote and self._record_bytes < SLOW_ONE_BY_ONE_BYTES:
+            mention_large_window(catalog, window_bytes, "So each record is fetched on its own, which is slow.")
+
+
+def codec_of(session: Session, catalog: Catalog, number: int) -> str | None:
+    """How the shard is compressed, if at all. It is looked up once in a pass."""
+
+    def look() -> str | None:
+        with closing(session.open(catalog.shards[number], catalog.storage)) as file:
+            return catalog.shard_format.compression(file)
+
+    return session.once((catalog, number, "codec"), look)

@@ -1,0 +1,50 @@
+"""Estimates of how much of a record a pass needs. They choose how bytes are fetched, never which records."""
+
+from __future__ import annotations
+
+from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.index.catalog import Catalog
+
+#: Passing over fewer bytes than this does not pay for the request that it takes.
+WORTH_SKIPPING_BYTES = 128 << 10
+#: Records below this size come slowly if each takes a read of its own.
+SLOW_ONE_BY_ONE_BYTES = 32 << 10
+_RECORD_OBJECT_BYTES = 400
+_MEMBER_FRAME_BYTES = 768  # a tar header, and the mean padding
+
+
+def _unread_bytes(catalog: Catalog, parsing: ParseOptions) -> int:
+    wanted = parsing.wanted
+    return sum(size for field, size in catalog.field_bytes.items() if wanted and not wanted(field))
+
+
+def _deferred_bytes(catalog: Catalog, parsing: ParseOptions) -> int:
+    wanted, deferred = parsing.wanted, parsing.deferred
+    needed = {field: size for field, size in catalog.field_bytes.items() if wanted is None or wanted(field)}
+    return sum(size for field, size in needed.items() if deferred and deferred(field))
+
+
+def leaves_most_unread(catalog: Catalog, parsing: ParseOptions) -> bool:
+    """Whether so much of each record is unwanted, or left to a filter, that it pays to read around it."""
+    if catalog.compressed or not catalog.serves_ranges:
+        return False
+    left = _unread_bytes(catalog, parsing) + _deferred_bytes(catalog, parsing)
+    return left >= max(WORTH_SKIPPING_BYTES, sum(catalog.field_bytes.values()) // 2)
+
+
+def held_bytes(catalog: Catalog, parsing: ParseOptions, stored_bytes: int) -> int:
+    """The memory that a record of `stored_bytes` takes once it is parsed."""
+    if not (sampled := sum(catalog.field_bytes.values())):
+        return stored_bytes + _RECORD_OBJECT_BYTES
+    kept = sampled - _unread_bytes(catalog, parsing)
+    return stored_bytes * kept // (sampled + _MEMBER_FRAME_BYTES * len(catalog.field_bytes)) + _RECORD_OBJECT_BYTES
+
+
+def mention_large_window(catalog: Catalog, window_bytes: int, consequence: str) -> None:
+    limit = catalog.storage.limits.buffer_bytes
+    catalog.once.warn(
+        "window",
+        f"A shuffle window of these records takes about {window_bytes / 2**20:,.0f} MiB, which does not fit in its "
+        f"share of the limit buffer_bytes ({limit / 2**20:,.0f} MiB). {consequence} "
+        "Lower the shuffle's buffer_size, or raise limits={'buffer_bytes': ...}.",
+    )
