@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from hf_shardsafe.storage.shard import Shard, StorageConfig
 T = TypeVar("T")
 
 _RECORDS_IN_MEMORY = 1 << 20
+_STATS_PER_TASK = 64
 
 
 class SharedScan(Protocol):
@@ -168,6 +170,28 @@ class Catalog:
         if self.known.level == "bytes" or self.compressed or self.listed_bytes is None:
             return self.record_bytes
         return self.listed_bytes // max(int(self.counts(session).sum()), 1)
+
+    def share_stated_counts(self, session: Session, exchange: SharedScan | None) -> None:
+        """Divide the reading of per-shard count files among the ranks that call this."""
+        unread = [number for number in self.known.stats if number not in self.known.counts]
+        if exchange is None or not unread:
+            return
+        numbers = sorted(self.known.stats)
+        bundles = [numbers[first : first + _STATS_PER_TASK] for first in range(0, len(numbers), _STATS_PER_TASK)]
+        listing = digest("stats", [self.known.stats[number][:3] for number in numbers])
+        tasks = {f"{listing}-{bundle[0]}": bundle for bundle in bundles}
+        for name, bundle in tasks.items():
+            if exchange.claim(name):
+                packed = b""
+                try:
+                    counts = session.each(lambda n: self.stated(session, n) or 0, bundle, parallel=self.remote)
+                    packed = json.dumps(list(counts)).encode()
+                finally:
+                    exchange.publish(name, packed)
+        for name, bundle in tasks.items():
+            # What a rank failed to publish is left for `counts`, which reads it here.
+            for number, count in zip(bundle, json.loads(exchange.collect(name) or b"[]"), strict=False):
+                self.known.counts[number] = count, self.known.stats[number].url
 
     def _each(self, session: Session, call: Callable[[int], T], what: str) -> list[T]:
         numbers = range(len(self.shards))
