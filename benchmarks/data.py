@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
 WORDS = ["a", "photo", "of", "small", "red", "bird", "sitting", "on", "the", "old", "wooden", "fence", "near", "water"]
 
@@ -65,4 +66,27 @@ def shards(root: Path, kind: str, records: int, count: int = 4) -> list[str]:
     for shard, path in enumerate(paths):
         numbers = range(shard * each, (shard + 1) * each)
         write_tar(path, ((f"{n:08d}.{field}", data) for n in numbers for field, data in make(n).items()), kind == "pax")
+    return list(map(str, paths))
+
+
+@cache
+def photo(number: int, width: int, height: int) -> bytes:
+    """A JPEG cut from a mosaic of scikit-learn's two photos, since decoding time depends on real detail."""
+    temple, flower = load_sample_images().images
+    mosaic = np.tile(np.vstack([np.hstack([temple, flower]), np.hstack([flower, temple])]), (2, 2, 1))
+    top, left = np.random.default_rng(number).integers(0, 800, 2)
+    out = io.BytesIO()
+    Image.fromarray(mosaic[top : top + height, left : left + width]).save(out, "JPEG", quality=85)
+    return out.getvalue()
+
+
+def photo_shards(root: Path, width: int, height: int, records: int, count: int = 4) -> list[str]:
+    """Each record is a photo and a label."""
+    paths = [root / f"photos-{width}-{records}" / f"{shard:05d}.tar" for shard in range(count)]
+    for shard, path in enumerate(paths):
+        members = []
+        for number in range(shard * records // count, (shard + 1) * records // count):
+            members.append((f"{number:08d}.cls", b"%d" % number))
+            members.append((f"{number:08d}.jpg", photo(number % 32, width, height)))
+        write_tar(path, members)
     return list(map(str, paths))
