@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import datasets
@@ -63,17 +66,30 @@ MEDIA_BY_EXTENSION = {
 MEDIA = tuple(getattr(datasets, kind) for kind in ("Image", "Audio", "Video", "Mesh", "Pdf") if hasattr(datasets, kind))
 
 
-def _lock_scripts_only(path: str) -> Any:
+_script_lock_guard = threading.RLock()
+
+
+@contextmanager
+def _without_script_lock() -> Iterator[None]:
     """datasets 3 takes any outside builder for a script, and writes a lock beside its package, writable or not."""
-    return nullcontext() if path.startswith(__file__.removesuffix("compat.py")) else _script_lock(path)
+    if not hasattr(datasets.streaming, "lock_importable_file"):
+        yield
+        return
 
+    def lock_scripts_only(path: str) -> Any:
+        return nullcontext() if path.startswith(os.path.dirname(__file__) + os.sep) else stock(path)
 
-_script_lock: Any = getattr(datasets.streaming, "lock_importable_file", None)
-if _script_lock:
-    datasets.streaming.lock_importable_file = _lock_scripts_only
+    with _script_lock_guard:
+        stock = datasets.streaming.lock_importable_file
+        datasets.streaming.lock_importable_file = lock_scripts_only
+        try:
+            yield
+        finally:
+            datasets.streaming.lock_importable_file = stock
 
 
 def list_of(feature: Any, *, batch: bool = False) -> Any:
+    """The feature of a list of `feature`. Stock spells that of a `batch` column in its own way before 4.0."""
     if _VERSION >= (4, 0):
         return datasets.List(feature)
     return [feature] if batch or isinstance(feature, dict | list) else datasets.Sequence(feature)
@@ -89,15 +105,18 @@ def element_of(feature: Any) -> Any:
 
 
 def normalized(features: Any) -> Any:
+    """Features in today's spelling, as `load_dataset` passes them to a builder."""
     mend = getattr(datasets.features.features, "_fix_for_backward_compatible_features", None)
     return features if features is None or mend is None else mend(features)
 
 
 def table_key(shard: int, batch: int) -> Any:
+    """The key that `_generate_tables` yields with a table."""
     return _Key(shard, batch) if _Key else f"{shard}_{batch}"
 
 
 def select_extensions(patterns: Any, extensions: list[str] | None) -> None:
+    """Set which files a card's patterns may match. None admits all."""
     patterns.allowed_extensions = [extensions] * len(patterns)
 
 
@@ -151,16 +170,25 @@ class IterableDataset(datasets.IterableDataset):  # type: ignore[misc]
 
 
 class Config(datasets.BuilderConfig):  # type: ignore[misc]
+    """Lets a subclass act before and after a card's patterns are resolved."""
+
     def resolve_patterns(self, resolve: Callable[[], None], base_path: str | None) -> None:
         resolve()
 
-    def _resolve_data_files(self, base_path: str | None, download_config: Any) -> None:
-        stock = super()._resolve_data_files
-        self.resolve_patterns(lambda: stock(base_path, download_config), base_path)
+    def _resolve_data_files(self, base_path: str | None, *args: Any, **kwargs: Any) -> None:
+        self.resolve_patterns(partial(super()._resolve_data_files, base_path, *args, **kwargs), base_path)
 
 
 class Builder(datasets.ArrowBasedBuilder):  # type: ignore[misc]
     """Gives the subclass's errors and empty splits a way out of the stock build."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with _without_script_lock():
+            super().__init__(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with _without_script_lock():
+            super().__setstate__(state)
 
     def split_generators(self) -> Sequence[Any]:
         config = datasets.DownloadConfig(token=self.token, storage_options=self.storage_options)
@@ -173,7 +201,7 @@ class Builder(datasets.ArrowBasedBuilder):  # type: ignore[misc]
         self._legacy_relative_data_dir = None
         self._cache_dir = self._output_dir = self._build_cache_dir()
 
-    def _use_legacy_cache_dir_if_possible(self, _: Any) -> None:
+    def _use_legacy_cache_dir_if_possible(self, *_: Any, **__: Any) -> None:
         """A cache that the stock builder wrote may hold cast values."""
 
     def _prepare_split_single(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -188,14 +216,16 @@ class Builder(datasets.ArrowBasedBuilder):  # type: ignore[misc]
         """`dataset` is None for a split with no rows."""
         raise NotImplementedError
 
-    def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> Any:
-        sizes = self.info.splits
-        empty = not any(info.num_examples for info in sizes.values()) or (
-            str(split) in sizes and not sizes[str(split)].num_examples
-        )
-        return self.finish_split(None if empty else super()._as_dataset(split=split, in_memory=in_memory), split)
+    def _as_dataset(self, split: Any = "train", *args: Any, **kwargs: Any) -> Any:
+        rows = {name: info.num_examples for name, info in self.info.splits.items()}
+        if not any(rows.values()) or rows.get(str(split)) == 0:
+            return self.finish_split(None, split)
+        return self.finish_split(super()._as_dataset(split, *args, **kwargs), split)
 
 
+_EXTENSIONS_NAME = (
+    "ALL_ALLOWED_EXTENSIONS" if hasattr(datasets.load, "ALL_ALLOWED_EXTENSIONS") else "_ALL_ALLOWED_EXTENSIONS"
+)
 #: What registration replaces: for each purpose, the module and the name that is looked up there at call time.
 HOOKS = {
     purpose: (importlib.import_module(f"datasets.{module}"), name)
@@ -205,11 +235,7 @@ HOOKS = {
         ("concatenate", "combine", "_concatenate_iterable_datasets"),
         ("module", "load", "dataset_module_factory"),
         ("format", "load", "infer_module_for_data_files"),
-        (
-            "extensions",
-            "load",
-            f"{'' if hasattr(datasets.load, 'ALL_ALLOWED_EXTENSIONS') else '_'}ALL_ALLOWED_EXTENSIONS",
-        ),
+        ("extensions", "load", _EXTENSIONS_NAME),
     ]
 }
 STOCK = {purpose: _find(module.__name__.partition(".")[2], name) for purpose, (module, name) in HOOKS.items()}

@@ -3,135 +3,152 @@
 from __future__ import annotations
 
 import os
-import re
-from contextvars import ContextVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import datasets
 
 from hf_shardsafe import compat
-from hf_shardsafe.hf import combine
+from hf_shardsafe.hf import combine, routing
 from hf_shardsafe.hf.builder.base import ROWS_VERSION
-from hf_shardsafe.hf.builder.tfrecord import TFRecord
-from hf_shardsafe.hf.builder.webdataset import WebDataset
-from hf_shardsafe.index.sidecars import without_known_sidecars
-from hf_shardsafe.limits import Limits
-from hf_shardsafe.storage.listing import expand
+from hf_shardsafe.hf.builder.selection import format_of as builder_for
+from hf_shardsafe.hf.routing import BUILDERS
 
-BUILDERS: dict[str, Any] = {"webdataset": WebDataset, "tfrecord": TFRecord}
-
-_replaced: dict[str, tuple[str, str] | None] = {}
-_inferring = ContextVar("inferring", default=False)
+__all__ = ["BUILDERS", "builder_for", "load_dataset", "register", "unregister"]
 
 
-def builder_for(name: str) -> str | None:
-    return next((kind for kind, builder in BUILDERS.items() if builder.FORMAT.file_names.search(name)), None)
+@dataclass
+class _Patch:
+    """One name in `datasets` that we have replaced."""
+
+    replaced: Any
+    ours: Any = None
+    is_active: bool = True
 
 
-class _Extensions(list[str]):
-    """Admits our further extensions while a folder's format is inferred, and at no other time."""
-
-    def __contains__(self, extension: object) -> bool:
-        return super().__contains__(extension) or (_inferring.get() and builder_for(str(extension)) is not None)
+_patches: dict[str, _Patch] = {}
+_replaced_builders: dict[str, tuple[str, str] | None] = {}
 
 
-class _Unfiltered(compat.DataFilesList):  # type: ignore[misc]
-    """The stock filter cannot match `.tfrecord-00000-of-00008`; the builder picks the shards itself."""
+def _patch_function(stock: routing.Stock, hook: Callable[..., Any]) -> _Patch:
+    patch = _Patch(stock)
 
-    def filter(self, **_: Any) -> Any:
-        return compat.DataFilesList(list(self), self.origin_metadata)
+    @wraps(stock)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        # Another library may have wrapped this since. Then it cannot be taken out, and has to stand aside.
+        return hook(stock, *args, **kwargs) if patch.is_active else stock(*args, **kwargs)
 
-
-def _infer_format(data_files: Any, path: str | None = None, download_config: Any = None) -> Any:
-    """Stock's own vote, in which every shard counts as a tar and no known sidecar or empty split counts at all."""
-    shards = [url for urls in data_files.values() for url in urls if builder_for(url)]
-    if shards:
-        ballots = {
-            split: ["shard.tar" if builder_for(url) else url for url in without_known_sidecars(urls, shards)]
-            for split, urls in data_files.items()
-        }
-        try:
-            winner = compat.STOCK["format"]({k: v for k, v in ballots.items() if v}, path, download_config)[0]
-        except ValueError:
-            winner = None
-        if winner == "webdataset":
-            for split, urls in data_files.items():
-                data_files[split] = _Unfiltered(urls, urls.origin_metadata)
-            kinds = list(map(builder_for, shards))
-            return max(BUILDERS, key=kinds.count), {}
-    return compat.STOCK["format"](data_files, path, download_config)
+    patch.ours = hooked
+    return patch
 
 
-def _is_ours(module: Any) -> bool:
-    return module.module_path in [builder.__module__ for builder in BUILDERS.values()]
-
-
-def _find_module(path: str, *args: Any, **options: Any) -> Any:
-    files, config = options.get("data_files"), options.get("download_config")
-    if path in BUILDERS and files is not None:  # the builder lists them, with no request for each
-        settings = {"dataset_name": path, "base_path": os.fspath(options.get("data_dir") or "")}
-        module = compat.DatasetModule(*compat.PACKAGED_MODULES[path], settings)
-    elif path in compat.PACKAGED_MODULES:
-        module = compat.STOCK["module"](path, *args, **options)
-    else:
-        if files is not None and not isinstance(files, compat.DataFilesDict):
-            patterns = compat.sanitize_patterns(os.fspath(files) if isinstance(files, os.PathLike) else files)
-            if not any(patterns.values()):  # the folder's own files tell its format
-                options["data_files"] = None
-            elif any(re.search(r"\{|::|^pipe:", str(name)) for names in patterns.values() for name in names):
-                limits = Limits()
-                options["data_files"] = {k: [n for p in v for n in expand(str(p), limits)] for k, v in patterns.items()}
-        flag = _inferring.set(True)
-        try:
-            module = compat.STOCK["module"](path, *args, **options)
-        finally:
-            _inferring.reset(flag)
-        if options.get("data_files") is not files:
-            if not _is_ours(module):
-                return compat.STOCK["module"](path, *args, **{**options, "data_files": files})
-            if options["data_files"] is None:
-                module.builder_kwargs.pop("data_files", None)
-    if _is_ours(module):
-        module.builder_kwargs["download_config"] = config
-    return module
+#: For each of `compat.HOOKS` that registration owns, how to make our version from the one in place.
+_PATCH_MAKERS: dict[str, Callable[[Any], _Patch]] = {
+    "module": lambda stock: _patch_function(stock, routing.find_module),
+    "format": lambda stock: _patch_function(stock, routing.infer_format),
+    "extensions": lambda stock: _Patch(stock, routing.Extensions(stock)),
+}
 
 
 def register() -> None:
-    """Make `datasets.load_dataset` read tar and TFRecord shards through the plugin. Other formats are untouched."""
+    """Make `datasets.load_dataset` read tar and TFRecord shards through the plugin. Other formats are untouched.
+
+    It takes no arguments, holds for the whole process, and may be called again. Use it where other code, such
+    as a training script that you did not write, calls `datasets.load_dataset`.
+
+    Example:
+        >>> hf_shardsafe.register()
+        >>> dataset = datasets.load_dataset("webdataset", data_files="data/*.tar", split="train", streaming=True)
+    """
     for name, builder in BUILDERS.items():
-        _replaced.setdefault(name, compat.PACKAGED_MODULES.get(name))
+        _replaced_builders.setdefault(name, compat.PACKAGED_MODULES.get(name))
         compat.PACKAGED_MODULES[name] = builder.__module__, f"shardsafe{ROWS_VERSION}"
         for table in compat.MODULE_TABLES:
             table.setdefault(name, [])
-    hooks = {"module": _find_module, "format": _infer_format, "extensions": _Extensions(compat.STOCK["extensions"])}
-    for purpose, hook in hooks.items():
-        setattr(*compat.HOOKS[purpose], hook)
+    for purpose, make_patch in _PATCH_MAKERS.items():
+        current = getattr(*compat.HOOKS[purpose])
+        if (patch := _patches.get(purpose)) is not None:
+            if patch.ours is current:
+                continue
+            patch.is_active = False
+        _patches[purpose] = make_patch(current)
+        setattr(*compat.HOOKS[purpose], _patches[purpose].ours)
     combine.install()
 
 
 def unregister() -> None:
-    """Undo `register`. Datasets that are already loaded can still be read."""
-    while _replaced:
-        name, stock = _replaced.popitem()
+    """Undo `register`, so that `datasets.load_dataset` uses the stock builder again. It takes no arguments.
+
+    Datasets that are already loaded keep working. For as long as one is alive, `split_dataset_by_node`,
+    `interleave_datasets` and `concatenate_datasets` keep their hooks, which act on no other dataset.
+
+    Example:
+        >>> hf_shardsafe.unregister()
+        >>> stock = datasets.load_dataset("webdataset", data_files="data/*.tar", split="train", streaming=True)
+    """
+    for name, stock in _replaced_builders.items():
         if stock:
             compat.PACKAGED_MODULES[name] = stock
-        else:
-            for table in (compat.PACKAGED_MODULES, *compat.MODULE_TABLES):
-                del table[name]  # type: ignore[attr-defined,unused-ignore]
-    for purpose, stock_hook in compat.STOCK.items():
-        setattr(*compat.HOOKS[purpose], stock_hook)
+            continue
+        compat.PACKAGED_MODULES.pop(name, None)
+        for table in compat.MODULE_TABLES:
+            table.pop(name, None)
+    _replaced_builders.clear()
+    for purpose, patch in _patches.items():
+        patch.is_active = False
+        if getattr(*compat.HOOKS[purpose]) is patch.ours:
+            setattr(*compat.HOOKS[purpose], patch.replaced)
+    _patches.clear()
+    for purpose in ("split", "interleave", "concatenate"):
+        setattr(*compat.HOOKS[purpose], compat.STOCK[purpose])
 
 
 def load_dataset(
-    path: str, name: str | None = None, data_dir: str | None = None, data_files: Any = None, *args: Any, **options: Any
+    path: str | os.PathLike[str],
+    name: str | None = None,
+    data_dir: str | None = None,
+    data_files: Any = None,
+    *args: Any,
+    **options: Any,
 ) -> Any:
-    """`datasets.load_dataset`, after `register()`. It also takes an empty `data_files`, for a rank with no files."""
+    """Call `register()`, and then `datasets.load_dataset`. docs/options.md has each option in full.
+
+    Args:
+        path: "webdataset", "tfrecord", a folder, or the id of a Hub repo.
+        name: The configuration, if the dataset card has several.
+        data_dir: A folder within `path` to take the files from.
+        data_files: Paths, URLs, globs or brace ranges: one, a list, or a dict of them by split. It may be empty,
+            for a rank with no files.
+        *args: The further arguments of `datasets.load_dataset`.
+        **options: Its keywords, such as `split`, `streaming` and `features`, and these:
+
+            - `remainder`: "pad", "drop" or "keep" the records that do not divide among the ranks.
+            - `batch_size`: give each DataLoader worker whole batches of this size.
+            - `pool_ranks`: unite the ranks' file lists, and take this rank's share.
+            - `index`: "auto", "build", "off", or the path or URL of an index.
+            - `on_error`, `max_error_rate`: "raise" at damage, or "skip" up to a share of the records.
+            - `columns`: the fields to read.
+            - `decode_size`: decode JPEGs at a smaller scale that leaves both sides at least this long.
+            - `key_split`: end a tar member's key at the "first" or the "last" dot of its file name.
+            - `parse`: False gives TFRecord records as bytes.
+            - `ignore_zeros`: read on past the end blocks of concatenated tars.
+            - `shard_cache_bytes`: keep this many remote bytes on the local disk.
+            - `limits`: a dict of bounds on sizes, retries and waits.
+
+    Returns:
+        What `datasets.load_dataset` does. With `streaming=True`, that is an `IterableDataset` (or a dict of them,
+        without `split`) that splits by record and resumes exactly.
+
+    Example:
+        >>> files = "data/train-{000..127}.tar"
+        >>> dataset = hf_shardsafe.load_dataset("webdataset", data_files=files, split="train", streaming=True)
+        >>> row = next(iter(dataset.shuffle(seed=0)))
+    """
     register()
     path = os.fspath(path)
-    if (
-        isinstance(data_files, list | tuple | dict)
-        and not data_files
-        and (path in BUILDERS or path not in compat.PACKAGED_MODULES)
-    ):
-        data_files = {"train": []}
+    may_be_ours = path in BUILDERS or path not in compat.PACKAGED_MODULES
+    if may_be_ours and isinstance(data_files, list | tuple | dict) and not data_files:
+        data_files = {"train": []}  # datasets refuses an empty list before any hook is called
     return datasets.load_dataset(path, name, data_dir, data_files, *args, **options)

@@ -213,17 +213,14 @@ class SpanReader:
                 payload = self._indirect.payload(position, member, record.key, wanted)
             except ShardError as error:
                 record.problem = error
-        else:
-            if parsing.defer_payload:  # it is asked about every member, since a sample learns their sizes that way
-                payload = parsing.defer_payload(field_name, data_offset, size)
-            if not wanted:
-                if not file_size and not headers.bytes_at(end - 1, 1):
-                    raise self._cut(record, position, member)
-                payload = size
-            elif payload is None:
-                payload = headers.bytes_at(data_offset, size)
-                if len(payload) < size:
-                    raise self._cut(record, position, member)
+        elif not wanted:
+            if not file_size and not headers.bytes_at(end - 1, 1):
+                raise self._cut(record, position, member)
+            payload = size
+        elif not parsing.defer_payload or (payload := parsing.defer_payload(field_name, data_offset, size)) is None:
+            payload = headers.bytes_at(data_offset, size)
+            if len(payload) < size:
+                raise self._cut(record, position, member)
         record.payloads.append(payload if wanted or parsing.sizes else None)
         if record.problem and not parsing.skip:
             raise record.problem
