@@ -176,6 +176,7 @@ def zipped_zeros():
     ],
     ids=["member", "header", "gzip", "npz", "json"],
 )
+@pytest.mark.filterwarnings("ignore:.*no record has both")
 def test_limits_refuse_by_name_and_defaults_admit(tmp_path, limit, value, member):
     path = shard(tmp_path, [*basic(1)[0], member], fmt=tarfile.PAX_FORMAT)
     with pytest.raises(ShardError, match=f"data.tar.*{limit}"):

@@ -1,5 +1,6 @@
 import json
 import warnings
+from pathlib import Path
 
 import datasets
 import pytest
@@ -8,7 +9,7 @@ from support.shard_cases import pack
 from support.shards import by_rank, load, numbers, unregistered, write_shards
 
 import hf_shardsafe
-from hf_shardsafe import ShardSafeError, compat
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, compat
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset
 
 
@@ -90,10 +91,12 @@ def test_other_formats_behave_as_before(tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"cls": 1}))
     (tmp_path / "extra.tgz").write_bytes(b"")
-    dataset = hf_shardsafe.load_dataset(str(tmp_path), split="train", streaming=True)
+    with pytest.warns(ShardSafeWarning, match="extra.tgz"):
+        dataset = hf_shardsafe.load_dataset(str(tmp_path), split="train", streaming=True)
     assert (type(dataset), numbers(dataset), by_rank(dataset, 2)) == (datasets.IterableDataset, [1, 1], [[1], [1]])
     card(tmp_path, files="'*'")
-    assert numbers(hf_shardsafe.load_dataset(str(tmp_path), split="train")) == [1, 1]
+    with pytest.warns(ShardSafeWarning, match="extra.tgz"):
+        assert numbers(hf_shardsafe.load_dataset(str(tmp_path), split="train")) == [1, 1]
     with pytest.raises(ValueError, match="Empty 'data_files'"):
         hf_shardsafe.load_dataset("json", data_files=[])
 
@@ -103,11 +106,13 @@ def test_empty_splits(uneven, tmp_path, streaming):
     for files in ([], {"train": []}):
         empty = load(files, streaming=streaming)
         assert (list(empty), len(empty)) == ([], 0)
-    (tmp_path / "hollow.tar").write_bytes(pack([]))
+    hollow = [str(tmp_path / f"hollow-{number}.tar") for number in range(9)]
+    for path in hollow:
+        Path(path).write_bytes(pack([]))
     files = {
         "none": [],
-        "hollow": [str(tmp_path / "hollow.tar")],
-        "full": [str(tmp_path / "hollow.tar")] * 9 + [uneven],
+        "hollow": hollow[:1],
+        "full": [*hollow, uneven],
     }
     splits = hf_shardsafe.load_dataset("webdataset", data_files=files, streaming=streaming)
     assert {name: len(list(split)) for name, split in splits.items()} == {"none": 0, "hollow": 0, "full": 103}
