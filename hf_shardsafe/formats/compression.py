@@ -12,6 +12,14 @@ from typing import Any
 from isal import igzip_lib
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
+from hf_shardsafe.formats.restart_points import (
+    NO_CHECKSUM,
+    STREAM_START,
+    WINDOW_BYTES,
+    RestartPoint,
+    RestartPoints,
+    aligned,
+)
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.forward import Chunks, ForwardFile
 from hf_shardsafe.storage.part_names import advice_on_parts
@@ -35,6 +43,10 @@ _CORRUPT: Any = (OSError, RuntimeError, igzip_lib.IsalError, lzma.LZMAError, zst
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 18
 _XZ_MEMORY = 2 << 30
+_ZSTD_WINDOW_LOG = zstd.DecompressionParameter.window_log_max.bounds()[1]  # `zstd --long=31`; the default is 27
+_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
+_SINGLE_SEGMENT = 0x20
+_GZIP_TRAILER_BYTES = 8
 
 
 def detect(head: bytes) -> str | None:
@@ -49,7 +61,7 @@ def _decompressor(codec: str) -> Any:
     if codec == "xz":
         return lzma.LZMADecompressor(memlimit=_XZ_MEMORY)
     if codec == "zstd":
-        return zstd.ZstdDecompressor()
+        return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG})
     try:
         from lz4.frame import LZ4FrameDecompressor
     except ImportError:
@@ -57,26 +69,54 @@ def _decompressor(codec: str) -> Any:
     return LZ4FrameDecompressor()
 
 
-def _inflate(codec: str, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
-    """Every stream of the input in turn. Each library verifies its stream's checksum."""
-    position, pending, stream = 0, b"", None
+def zstd_window_bytes(head: bytes) -> int:
+    """The memory that inflating a zstd frame with this header takes (RFC 8878, 3.1.1.1.2). 0 if it does not say."""
+    if len(head) < 6 or not head.startswith(_ZSTD_FRAME) or head[4] & _SINGLE_SEGMENT:
+        return 0
+    base = 1 << (10 + (head[5] >> 3))
+    return base + base // 8 * (head[5] & 7)
+
+
+def _pieces(read: Callable[[int, int], bytes], position: int) -> Iterator[bytes]:
+    while piece := read(position, _INPUT_BYTES):
+        position += len(piece)
+        yield piece
+
+
+def _inflate(
+    codec: str,
+    pieces: Iterator[bytes],
+    position: int = 0,
+    begun: Any = None,
+    on_stream: Callable[[int], None] | None = None,
+) -> Iterator[bytes]:
+    """Every stream of the input in turn. Each library verifies its stream's checksum.
+
+    The input begins at stored byte `position`. `begun` is an inflater for the rest of a gzip member, if it begins
+    inside one. `on_stream` is told where each stream starts.
+    """
+    pending, stream, trailer = b"", begun, 0
     while True:
         if not pending and (stream is None or stream.needs_input):
-            if not (pending := read(position, _INPUT_BYTES)):
+            if not (pending := next(pieces, b"")):
                 if stream is None:
                     return
                 raise ShardError(f"the {codec} data is truncated: it ends at compressed byte {position}.")
             position += len(pending)
         if stream is None:
+            pending, trailer = pending[trailer:], max(trailer - len(pending), 0)
             if not (pending := pending.lstrip(b"\0")):  # padding between streams
                 continue
             stream = _decompressor(codec)
+            if on_stream:
+                on_stream(position - len(pending))
         try:
             piece, pending = stream.decompress(pending, _OUTPUT_BYTES), b""
         except _CORRUPT as error:
             cause = f"the {codec} data is corrupt before compressed byte {position} ({error})"
             raise ShardError(f"{cause}, so anything already read from it may be wrong.") from None
         if stream.eof:
+            trailer = _GZIP_TRAILER_BYTES if stream is begun else 0
             pending, stream = stream.unused_data or b"", None
         if piece:
             yield piece
@@ -84,7 +124,7 @@ def _inflate(codec: str, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
 
 def inflate_member(data: bytes, codec: str, limits: Limits) -> bytes:
     pieces, size = [], 0
-    for piece in _inflate(codec, lambda offset, length: data[offset : offset + length]):
+    for piece in _inflate(codec, _pieces(lambda offset, length: data[offset : offset + length], 0)):
         if (size := size + len(piece)) > limits.expanded_bytes:
             raise ShardError(limits.refusal("expanded_bytes", "its expanded size"))
         pieces.append(piece)
@@ -92,20 +132,43 @@ def inflate_member(data: bytes, codec: str, limits: Limits) -> bytes:
 
 
 class InflatedFile(ForwardFile):
-    """Offsets count inflated bytes. Going back means starting over."""
+    """Offsets count inflated bytes. Going back means starting over, from the nearest of any `restarts`.
+
+    `on_stream` is given a restart point for each stream that is met.
+    """
 
     size = None
 
-    def __init__(self, file: File, codec: str) -> None:
+    def __init__(
+        self,
+        file: File,
+        codec: str,
+        restarts: RestartPoints | None = None,
+        on_stream: Callable[[RestartPoint], None] | None = None,
+    ) -> None:
         super().__init__()
         self.shard, self.codec = file.shard, codec
-        self._file = file
+        self._file, self._restarts, self._on_stream = file, restarts, on_stream
         self._failure: ShardError | None = None
 
     def _chunks_from(self, offset: int) -> Chunks:
-        position, self._failure = 0, None
+        restarts, self._failure = self._restarts, None
+        number = restarts.before(offset) if restarts else 0
+        point = restarts.points[number] if restarts else RestartPoint(0, 0)
+        position = point.inflated_offset
+
+        def note_stream(stored_offset: int) -> None:
+            if self._on_stream:
+                self._on_stream(RestartPoint(position, stored_offset))
+
+        pieces, begun = _pieces(self._file.read, point.stored_offset), None
+        if restarts and point.checksum != NO_CHECKSUM:
+            pieces = _in_pieces(restarts.checked_stretches(number, self._file.read), point)
+        if restarts and point.bits_before != STREAM_START:
+            window = restarts.window(number).rjust(WINDOW_BYTES, b"\0")
+            begun = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE, zdict=window)
         try:
-            for piece in _inflate(self.codec, self._file.read):
+            for piece in _inflate(self.codec, pieces, point.stored_offset, begun, note_stream):
                 yield position, piece
                 position += len(piece)
         except ShardError as error:  # kept for `check`, so that what came before it can still be read
@@ -120,3 +183,12 @@ class InflatedFile(ForwardFile):
     def close(self) -> None:
         super().close()
         self._file.close()
+
+
+def _in_pieces(stretches: Iterator[bytes], point: RestartPoint) -> Iterator[bytes]:
+    """The stored bytes from `point` on, as an inflater takes them."""
+    bits_before = max(point.bits_before, 0)
+    for stretch in stretches:
+        for at in range(0, len(stretch), _INPUT_BYTES):
+            yield aligned(stretch[at : at + _INPUT_BYTES], bits_before)
+            bits_before = 0

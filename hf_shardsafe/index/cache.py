@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,12 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from hf_shardsafe.errors import Once
-from hf_shardsafe.index.entry import INDEX_VERSION, ShardIndex
+from hf_shardsafe.index.entry import INDEX_VERSION, Page, ShardIndex
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.atomic import locked, write_atomically
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 
+_RECORDS_IN_MEMORY = 1 << 20
+_PAGES_IN_MEMORY = 1 << 13
 _once = Once()
+
+
+class PageCache:
+    """The pages that a process read last, by shard number and page number."""
+
+    def __init__(self) -> None:
+        self._pages: OrderedDict[tuple[int, int], Page] = OrderedDict()
+        self._records = 0
+
+    def get(self, number: int, page: int) -> Page | None:
+        return self._pages.get((number, page))
+
+    def add(self, number: int, page: int, found: Page) -> None:
+        self._pages[number, page] = found
+        self._records += len(found.offsets)
+        while self._records > _RECORDS_IN_MEMORY or len(self._pages) > _PAGES_IN_MEMORY:
+            _, oldest = self._pages.popitem(last=False)
+            self._records -= len(oldest.offsets)
 
 
 def pack_entry(entry: ShardIndex, pages: bytes) -> bytes:
@@ -55,7 +76,7 @@ class CacheSlot:
                 entry, base, size = unpack_entry(file.readline()), file.tell(), file.seek(0, 2)
         except (OSError, ValueError):
             return None
-        whole = size == base + (entry.page_ends or [0])[-1]
+        whole = size == base + entry.stored_bytes
         return replace(entry, pages=Shard(str(self.path)), base=base) if whole else None
 
     def store(self, entry: ShardIndex) -> ShardIndex:

@@ -12,18 +12,28 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
+
 from hf_shardsafe.errors import MissingFileError, StaleIndexError, redact, warn
-from hf_shardsafe.formats.base import Format
+from hf_shardsafe.formats.base import Format, KeySplit
+from hf_shardsafe.index.columns import FileOfEach
 from hf_shardsafe.index.entry import ShardIndex, fingerprint
-from hf_shardsafe.index.manifest import FOLDER, MANIFEST, decode_index
-from hf_shardsafe.index.sidecars import FOLDER_SIDECARS, read_counts, read_stats, stem
+from hf_shardsafe.index.manifest import FOLDER, MANIFEST, Entries, Manifest, decode_index
+from hf_shardsafe.index.sidecars import (
+    COUNT_SIDECARS,
+    FOLDER_SIDECARS,
+    FolderSidecar,
+    read_counts,
+    read_stated_count,
+    stem,
+)
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
 
 Level = Literal["offsets", "counts", "bytes"]
 
-_FINGERPRINTS_AT_LOAD = 1024
+_FINGERPRINTS_AT_LOAD = 16
 _INFLATE_COST = 4
 
 
@@ -32,13 +42,39 @@ class IndexInfo:
     """What is published, by shard number. Per-shard sidecars are only located here, and read when needed."""
 
     level: Level
-    entries: dict[int, ShardIndex] = field(default_factory=dict)
+    #: The published entries that are used.
+    entries: Entries = field(default_factory=Entries.of)
+    #: Counts from other tools, each with the file that states it.
     counts: dict[int, tuple[int, str]] = field(default_factory=dict)
-    stats: dict[int, Shard] = field(default_factory=dict)
-    offset_lists: dict[int, Shard] = field(default_factory=dict)
+    #: Files that state one shard's count, and files that list its offsets.
+    stats: Mapping[int, Shard] = field(default_factory=dict)
+    offset_lists: Mapping[int, Shard] = field(default_factory=dict)
+    #: All that the index holds under the shards' names, even if it is stale or not used.
+    listed: Entries = field(default_factory=Entries.of)
+    #: The shards whose fingerprints were compared at load. The others are when they are first opened.
+    fingerprinted: frozenset[int] = frozenset()
+    #: The key rule to read with.
+    key_split: KeySplit = "first"
+
+
+def matches_fingerprint(session: Session, storage: StorageConfig, shard: Shard, entry: ShardIndex) -> bool:
+    """True too where that cannot be told cheaply."""
+    if not shard.is_local or not entry.fingerprint:
+        return True
+    with closing(session.open(shard, storage)) as file:
+        return fingerprint(file, entry.size) == entry.fingerprint
+
+
+def _agrees_with_listing(shard: Shard, size: int, version: str | None) -> bool:
+    """Only a hash of the content survives a copy, so other versions say nothing."""
+    versions = {shard.version or "", version or ""}
+    both_are_hashes = all(one.startswith("sha256:") for one in versions)
+    return shard.size in (None, size) and (len(versions) == 1 or not both_are_hashes)
 
 
 class Discovery:
+    """Looks for an index, and then for other tools' sidecars, beside `shards`."""
+
     def __init__(
         self, session: Session, storage: StorageConfig, lister: Lister, shards: Sequence[Shard], shard_format: Format
     ) -> None:
@@ -49,52 +85,64 @@ class Discovery:
         for number, shard in enumerate(shards):
             self._folders[split_folder(shard.url)[0]].append(number)
 
-    def choose(self, option: str, typical_size: int, compressed: bool, skipping: bool) -> IndexInfo:
-        """`typical_size` stands in for the sizes that a list of links does not give."""
-        if option == "off":
-            return IndexInfo("bytes")
-        entries = self.published(None if option in ("auto", "build") else option)
-        rest = [number for number in range(len(self._shards)) if number not in entries]
-        if not rest or option == "build":
-            return IndexInfo("offsets", entries)
-        if lists := self._beside_each(rest, self._shard_format.offset_sidecars):
-            return IndexInfo("offsets", entries, offset_lists=lists)
-        # A count cannot say which records damage has taken, so it is of no use when skipping.
-        if not skipping and (counted := self._counted(rest)):
-            return replace(counted, entries=entries)
-        limits, sizes = self._storage.limits, (self._shards[number].size for number in rest)
-        unscanned = sum(typical_size if size is None else size for size in sizes)
-        if self._remote:
-            small = unscanned <= limits.remote_scan_bytes
-        else:
-            small = unscanned * (_INFLATE_COST if compressed else 1) <= limits.local_scan_bytes
-        if entries and not small:
-            warn(f"The index lacks {len(rest)} of the shards, so it is not used. Run `hf-shardsafe index` again.")
-        return IndexInfo("offsets", entries) if small else IndexInfo("bytes")
+    def choose(
+        self, option: str, typical_size: int, compressed: bool, skipping: bool, key_split: KeySplit | None = None
+    ) -> IndexInfo:
+        """`typical_size` stands in for the sizes that a list of links does not give.
 
-    def _counted(self, numbers: list[int]) -> IndexInfo | None:
-        if (counts := self._folder_counts()).keys() >= set(numbers):
+        With no `key_split`, the rule that the index was made with is taken.
+        """
+        if option == "off":
+            return IndexInfo("bytes", key_split=key_split or "first")
+        known = self._published(None if option in ("auto", "build") else option, key_split)
+        rest = np.setdiff1d(np.arange(len(self._shards)), known.entries.numbers, assume_unique=True).tolist()
+        if not rest or option == "build":
+            return known
+        if lists := self._beside_each(rest, self._shard_format.offset_sidecars):
+            return replace(known, offset_lists=lists)
+        small = self._is_small(rest, typical_size, compressed)
+        # A count cannot say which records damage has taken, and other tools end a key at the first dot.
+        if not skipping and known.key_split == "first" and (counted := self.counted(rest, small)):
+            return replace(known, level="counts", counts=counted.counts, stats=counted.stats)
+        if small:
+            return known
+        if known.entries:
+            warn(f"The index lacks {len(rest)} of the shards, so it is not used. Run `hf-shardsafe index` again.")
+        return replace(known, level="bytes", entries=Entries.of())
+
+    def _is_small(self, numbers: list[int], typical_size: int, compressed: bool) -> bool:
+        """Whether these shards may be scanned unasked."""
+        limits, sizes = self._storage.limits, (self._shards[number].size for number in numbers)
+        total = sum(typical_size if size is None else size for size in sizes)
+        if self._remote:
+            return total <= limits.remote_scan_bytes
+        return total * (_INFLATE_COST if compressed else 1) <= limits.local_scan_bytes
+
+    def counted(self, numbers: list[int], can_scan: bool = False) -> IndexInfo | None:
+        """Other tools' counts, if they cover all of these shards."""
+        of_folders = [sidecar for sidecar in FOLDER_SIDECARS if sidecar.precedes_a_scan or not can_scan]
+        if (counts := self._folder_counts(of_folders)).keys() >= set(numbers):
             return IndexInfo("counts", counts=counts)
-        stats = self._beside_each(numbers, ("_stats.json",))
-        return (
-            IndexInfo("counts", stats=stats)
-            if stats and read_stats(self._read(stats[numbers[0]])) is not None
-            else None
-        )
+        for sidecar in COUNT_SIDECARS:
+            stats = self._beside_each(numbers, [sidecar.suffix]) if sidecar.precedes_a_scan or not can_scan else {}
+            if stats and read_stated_count(self._session, self._storage, stats[numbers[0]]) is not None:
+                return IndexInfo("counts", stats=stats)
+        return None
 
     def _read(self, file: Shard | None) -> bytes | None:
         return file and self._session.read_if_present(file, self._storage)
 
-    def manifest(self, folder: str, relative: str) -> Mapping[str, ShardIndex] | None:
+    def manifest(self, folder: str, relative: str) -> Manifest | None:
+        """None if there is none, and an empty one if it cannot be used."""
         if (data := self._read(self._lister.find(folder, relative + MANIFEST))) is None:
             return None
         try:
             return decode_index(data, self._shard_format.name, lambda name: self._lister.find(folder, relative + name))
         except StaleIndexError as error:
             warn(f"The index in {folder}/{relative} is not used: {error}. Run `hf-shardsafe index` again.")
-            return {}
+            return Manifest.empty()
 
-    def _named_index(self, place: str) -> Mapping[str, ShardIndex]:
+    def _named_index(self, place: str) -> Manifest:
         folder = place.removesuffix(MANIFEST).rstrip("/")
         for relative in ("", f"{FOLDER}/"):
             if (index := self.manifest(folder, relative)) is not None:
@@ -104,65 +152,71 @@ class Discovery:
             'or pass index="auto", "build" or "off".'
         )
 
-    def listed(self, place: str | None) -> dict[int, ShardIndex]:
+    def listed(self, place: str | None) -> Entries:
         """The entries that an index holds under the shards' names, fresh or not."""
-        if place is None:
-            found = self._session.each(lambda f: self.manifest(f, f"{FOLDER}/"), self._folders, parallel=self._remote)
-            indexes = dict(zip(self._folders, found, strict=True))
-        else:
-            indexes = dict.fromkeys(self._folders, self._named_index(place))
-        entries = {}
-        for folder, numbers in self._folders.items():
-            if index := indexes[folder]:
-                parts = folder.split("/")
-                prefixes = ["".join(f"{part}/" for part in parts[depth:]) for depth in range(len(parts) + 1)]
-                for number in numbers:
-                    names = (prefix + self._shards[number].name for prefix in prefixes)
-                    if entry := next((index[name] for name in names if name in index), None):
-                        entries[number] = entry
-        return entries
+        if place is not None:
+            index = self._named_index(place)
+            rows = {number: row for folder in self._folders for number, row in self._rows(index, folder).items()}
+            return Entries.of([(index, rows)])
+        found = self._session.each(lambda f: self.manifest(f, f"{FOLDER}/"), self._folders, parallel=self._remote)
+        indexes = zip(self._folders, found, strict=True)
+        return Entries.of([(index, self._rows(index, folder)) for folder, index in indexes if index])
 
-    def published(self, place: str | None) -> dict[int, ShardIndex]:
-        entries = self.listed(place)
-        thorough = len(entries) <= _FINGERPRINTS_AT_LOAD
-        stale = [number for number, entry in entries.items() if not self._fresh(self._shards[number], entry, thorough)]
+    def _rows(self, index: Manifest, folder: str) -> dict[int, int]:
+        """The index's row for each shard of a folder: the one whose name is the longest end of the shard's path."""
+        parts, rows = folder.split("/"), {}
+        prefixes = ["".join(f"{part}/" for part in parts[depth:]) for depth in range(len(parts) + 1)]
+        for number in self._folders[folder]:
+            name = self._shards[number].name
+            for prefix in prefixes:
+                if (row := index.rows.get(prefix + name)) is not None:
+                    rows[number] = row
+                    break
+        return rows
+
+    def _published(self, place: str | None, key_split: KeySplit | None) -> IndexInfo:
+        entries = listed = self.listed(place)
+        key_split = key_split or (entries[next(iter(entries))].key_split if entries else "first")
+        if not (same_rule := entries.having("key_split", key_split)).all():
+            warn(
+                f"The index of {(~same_rule).sum()} shard(s) was not made with key_split={key_split!r}, and is not "
+                f"used for them. Run `hf-shardsafe index --key-split {key_split}`."
+            )
+        entries, fingerprinted = self._fresh(entries.only(same_rule))
+        return IndexInfo("offsets", entries, listed=listed, fingerprinted=fingerprinted, key_split=key_split)
+
+    def _fresh(self, entries: Entries) -> tuple[Entries, frozenset[int]]:
+        """Whatever passes here is checked again as it is read. Also gives the shards that were fingerprinted."""
+        stale, touched = [], []
+        for number, size, version in zip(entries, entries.column("size"), entries.column("version"), strict=True):
+            if not _agrees_with_listing(shard := self._shards[number], size, version):
+                stale.append(number)
+            elif shard.version != version:
+                touched.append(number)
+        # A fingerprint takes 16 reads, so only a few are compared now, while a stale count can still be put right.
+        suspects = next((some for some in (list(entries), touched) if len(some) <= _FINGERPRINTS_AT_LOAD), [])
+        for number in sorted(set(suspects).difference(stale)):
+            if not matches_fingerprint(self._session, self._storage, self._shards[number], entries[number]):
+                stale.append(number)
         if stale:
             warn(
-                f"The index is stale for {len(stale)} changed shard(s), such as {self._shards[stale[0]].url}, "
+                f"The index is stale for {len(stale)} changed shard(s), such as {self._shards[min(stale)].url}, "
                 "and is not used for them. Run `hf-shardsafe index` again."
             )
-        for number in stale:
-            del entries[number]
-        return entries
+        return entries.only(~np.isin(entries.numbers, stale)), frozenset(suspects)
 
-    def _fresh(self, shard: Shard, entry: ShardIndex, thorough: bool) -> bool:
-        """Whatever passes here is checked again as it is read."""
-        if shard.size not in (None, entry.size):
-            return False
-        versions = {shard.version or "", entry.version or ""}
-        if all(version.startswith("sha256:") for version in versions):
-            return len(versions) == 1
-        if shard.is_local and entry.fingerprint and thorough:
-            with closing(self._session.open(shard, self._storage)) as file:
-                return fingerprint(file, entry.size) == entry.fingerprint
-        return True
-
-    def _folder_counts(self) -> dict[int, tuple[int, str]]:
+    def _folder_counts(self, sidecars: list[FolderSidecar]) -> dict[int, tuple[int, str]]:
         counts: dict[int, tuple[int, str]] = {}
         for folder, numbers in self._folders.items():
-            parent, _, last = folder.rpartition("/")
-            places = [(folder, "")] + [(parent, f"{last}/")] * (not parent.endswith(":/") and not is_http(folder))
-            if folder.startswith("hf://") and folder.count("/") <= 4:  # a repo's root has no parent
-                del places[1:]
             candidates = [
-                (file, reader, prefix)
-                for name, reader, height in FOLDER_SIDECARS
-                for place, prefix in places[: height + 1]
-                if (file := self._lister.find(place, name))
+                (file, sidecar, prefix)
+                for sidecar in sidecars
+                for place, prefix in _places(folder)[: sidecar.height + 1]
+                if (file := self._lister.find(place, sidecar.name))
             ]
             contents = self._session.each(lambda found: self._read(found[0]), candidates, parallel=self._remote)
-            for (file, reader, prefix), data in zip(candidates, contents, strict=True):
-                listed = read_counts(file.url, data, reader) if data else {}
+            for (file, sidecar, prefix), data in zip(candidates, contents, strict=True):
+                listed = read_counts(file.url, data, sidecar) if data else {}
                 listed |= {name.removeprefix(f"{folder}/"): count for name, count in listed.items()}
                 for number in numbers:
                     if (count := listed.get(prefix + self._shards[number].name)) is not None:
@@ -171,7 +225,7 @@ class Discovery:
                 break
         return counts
 
-    def _beside_each(self, numbers: list[int], suffixes: Sequence[str]) -> dict[int, Shard]:
+    def _beside_each(self, numbers: list[int], suffixes: Sequence[str]) -> Mapping[int, Shard]:
         """A sidecar for every shard, named after it or after its stem. The first shard shows the way."""
 
         def find(number: int, suffix: str, whole_name: bool) -> Shard | None:
@@ -184,5 +238,14 @@ class Discovery:
                 if first and (first.size is not None or self._read(first) is not None):
                     found = {number: file for number in numbers if (file := find(number, suffix, whole_name))}
                     if len({file.url for file in found.values()}) == len(numbers):
-                        return found
+                        return FileOfEach(found)
         return {}
+
+
+def _places(folder: str) -> list[tuple[str, str]]:
+    """The folder and then its parent, if that can be looked at, each with the way from there to the shards."""
+    parent, _, last = folder.rpartition("/")
+    is_repo_root = folder.startswith("hf://") and folder.count("/") <= 4
+    if is_repo_root or parent.endswith(":/") or is_http(folder):
+        return [(folder, "")]
+    return [(folder, ""), (parent, f"{last}/")]

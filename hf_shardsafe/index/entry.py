@@ -1,21 +1,25 @@
-"""What an index knows of one shard. docs/formats.md describes the stored forms."""
+"""What an index knows of one shard. docs/index-format.md describes the stored forms."""
 
 from __future__ import annotations
 
 import hashlib
 import zlib
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_shardsafe.formats.base import KeySplit
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import File, Shard
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 PAGE_RECORDS = 8192
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+#: What became of a shard's hidden members: it has none, they were skipped, or any that it has count, as in version 1.
+Hidden = Literal["none", "skipped", "kept"]
 
 
 class Page(NamedTuple):
@@ -69,19 +73,37 @@ def fingerprint(file: File, size: int) -> str:
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """`coverage` maps each field to its number of records and the first of them. `page_ends` count from `base`."""
+    """One shard's entry. Its pages, its table of restart points and their windows lie end to end in `pages`."""
 
     size: int
     version: str | None
     fingerprint: str | None
     records: int
     compression: str | None
+    #: For each field, how many records have it, and the first that does.
     coverage: dict[str, list[int]]
+    #: Where each page ends, counted from `base`.
     page_ends: list[int]
+    key_split: KeySplit = "first"
+    hidden: Hidden = "none"
+    inflated_size: int | None = None
+    restart_points: int = 0
+    restart_table_bytes: int = 0
+    restart_window_bytes: int = 0
+    #: Whether the pages hold checksums of the keys.
     marked: bool = True
+    #: The sum of the numbers that they hold in their place, where the scan measured the records.
     measured: int = 0
     pages: bytes | Shard = field(default=b"", repr=False, metadata={"stored": False})
     base: int = field(default=0, metadata={"stored": False})
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_ends[-1] if self.page_ends else 0
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.page_bytes + self.restart_table_bytes + self.restart_window_bytes
 
     def described(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("stored", True)}

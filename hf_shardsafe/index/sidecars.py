@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from hf_shardsafe.errors import warn
-from hf_shardsafe.storage.shard import split_folder
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
 
 #: Never a shard, whatever a pattern matches.
 _NOT_SHARDS = re.compile(r"\.(json|jsonl|parquet|idx|index|tfindex|md|txt|csv|ya?ml|py|sqlite|uuid|md5|sha256)$")
-_KNOWN = re.compile(r"(_info|sizes|shardindex|.*_stats|dataset_info|features)\.json|.*\.(idx|tfindex|index)")
+_KNOWN = re.compile(r"(_?info|sizes|shardindex|.*_stats|dataset_info|features)\.json|.*\.(idx|tfindex|index)")
+_DALI_HEADER = re.compile(rb"v1\.\d+ (\d{1,14})\r?\n")
+_DALI_HEADER_BYTES = 64
 
 Counts = Iterator[tuple[str, Any]]
 
@@ -51,14 +54,35 @@ def _energon(document: Any) -> Counts:
     yield from document["shard_counts"].items()
 
 
-#: File name, reader, and how many folders above the shards it may lie.
-FOLDER_SIDECARS: list[tuple[str, Callable[[Any], Counts], int]] = [
-    ("_info.json", _timm, 0),
-    ("sizes.json", _open_clip, 0),
-    ("shardindex.json", _wids, 0),
-    (".nv-meta/.info.json", _energon, 1),
-    (".nv-meta/.info.yaml", _energon, 1),
+class FolderSidecar(NamedTuple):
+    """A file that states the counts of a folder's shards."""
+
+    name: str
+    reader: Callable[[Any], Counts]
+    #: How many folders above the shards it may lie.
+    height: int = 0
+    #: Whether it is used even where the shards are few enough to scan. That choice shapes a shuffle's order.
+    precedes_a_scan: bool = True
+    #: Whether other programs use the name too, so that other content is nothing to warn of.
+    has_common_name: bool = False
+
+
+class CountSidecar(NamedTuple):
+    """A file beside each shard that states its count."""
+
+    suffix: str
+    precedes_a_scan: bool
+
+
+FOLDER_SIDECARS = [
+    FolderSidecar("_info.json", _timm),
+    FolderSidecar("sizes.json", _open_clip),
+    FolderSidecar("shardindex.json", _wids),
+    FolderSidecar(".nv-meta/.info.json", _energon, height=1),
+    FolderSidecar(".nv-meta/.info.yaml", _energon, height=1),
+    FolderSidecar("info.json", _timm, precedes_a_scan=False, has_common_name=True),
 ]
+COUNT_SIDECARS = [CountSidecar("_stats.json", precedes_a_scan=True), CountSidecar(".idx", precedes_a_scan=False)]
 
 
 def _count(value: Any) -> int:
@@ -67,17 +91,22 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def read_counts(url: str, data: bytes, reader: Callable[[Any], Counts]) -> dict[str, int]:
+def read_counts(url: str, data: bytes, sidecar: FolderSidecar) -> dict[str, int]:
     try:
         document = yaml.safe_load(data) if url.endswith(".yaml") else json.loads(data)
-        return {str(name).removeprefix("./"): _count(count) for name, count in reader(document)}
+        return {str(name).removeprefix("./"): _count(count) for name, count in sidecar.reader(document)}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
-        warn(f"{url} does not hold record counts in a known form, and is not used.")
+        if not sidecar.has_common_name:
+            warn(f"{url} does not hold record counts in a known form, and is not used.")
         return {}
 
 
-def read_stats(data: bytes | None) -> int | None:
-    """The count in one of img2dataset's `_stats.json` files."""
+def read_stated_count(session: Session, storage: StorageConfig, file: Shard) -> int | None:
+    """The count in one of img2dataset's `_stats.json` files, or in the first line of DALI's `.idx` of a tar."""
+    if file.name.endswith(".idx"):
+        match = _DALI_HEADER.match(session.read_if_present(file, storage, _DALI_HEADER_BYTES) or b"")
+        return int(match[1]) if match else None
+    data = session.read_if_present(file, storage)
     try:
         return _count(json.loads(data or b"")["successes"])
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from hf_shardsafe.pipeline.node import END, IndexedNode, Node
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
-from hf_shardsafe.reader.by_index import read_shard, read_span
+from hf_shardsafe.reader.by_index import read_shard, read_shard_noting_count, read_span
 from hf_shardsafe.reader.by_number import read_records
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import chain_spans, primed
@@ -24,6 +24,23 @@ from hf_shardsafe.storage.session import Session
 
 _NEAR_THE_START = 10_000
 _LOCATED_TOGETHER = 2048
+
+
+class ShardSpan(NamedTuple):
+    """Records `first` to `stop` of shard `number`, which holds `total`."""
+
+    number: int
+    first: int
+    stop: int
+    total: int
+
+
+def _spans(counts: Integers, ends: Integers, start: int, stop: int) -> Iterator[ShardSpan]:
+    while start < stop and (number := int(ends.searchsorted(start, "right"))) < len(ends):
+        end, total = int(ends[number]), int(counts[number])
+        base = end - total
+        yield ShardSpan(number, start - base, min(stop, end) - base, total)
+        start = end
 
 
 def catalogs(node: Node) -> list[Catalog]:
@@ -38,19 +55,36 @@ class IndexedShards(IndexedNode):
 
     def length(self, session: Session, limit: int = END) -> int:
         if limit <= _NEAR_THE_START and not self.catalog.counted:
+            if (counts := self.catalog.leading_counts(session, limit, may_scan=False)) is not None:
+                return min(int(counts.sum()), limit)
             headers = replace(self, parsing=replace(self.parsing, wanted=no_field))
             return sum(1 for _ in headers._from_the_start(Context(session), 0, limit))
         ends = self.catalog.ends(session)
         return min(int(ends[-1]) if len(ends) else 0, limit)
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
-        if start <= _NEAR_THE_START and not self.catalog.counted:
-            return self._from_the_start(context, start, stop)
+        catalog, session = self.catalog, context.session
+        if not start and stop == END and catalog.known.level == "counts":
+            numbers = range(len(catalog.shards))
+            return self._records(context, (read_shard_noting_count(context, catalog, n, self.parsing) for n in numbers))
+        if start <= _NEAR_THE_START and not catalog.counted:
+            return self._near_the_start(context, start, stop)
         if self.skims:
-            stop = min(stop, self.length(context.session))
+            stop = min(stop, self.length(session))
             firsts = range(start, stop, _LOCATED_TOGETHER)
             return self.select(context, (np.arange(first, min(first + _LOCATED_TOGETHER, stop)) for first in firsts))
-        spans = self.spans(context.session, start, stop)
+        return self._read_spans(context, self.spans(session, start, stop))
+
+    def _near_the_start(self, context: Context, start: int, stop: int) -> Iterator[Any]:
+        """A look at the first records scans nothing. Readers of later parts of them scan only the leading shards."""
+        catalog = self.catalog
+        if stop <= _NEAR_THE_START and catalog.known.level == "offsets":
+            counts = catalog.leading_counts(context.session, stop, may_scan=start > 0 and not catalog.remote)
+            if counts is not None:
+                return self._read_spans(context, _spans(counts, counts.cumsum(), start, stop))
+        return self._from_the_start(context, start, stop)
+
+    def _read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Any]:
         return self._records(context, (read_span(context, self.catalog, *span, self.parsing) for span in spans))
 
     @property
@@ -66,7 +100,7 @@ class IndexedShards(IndexedNode):
 
     def seeks_cheaply(self, session: Session) -> bool:
         """Whether a record can be fetched on its own, even though a shuffle moves these shards whole."""
-        return False
+        return bool(self.catalog.seeking(session).cheap.all())
 
     def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Any]:
         """The records at these positions, in any order. Each chunk is located at once."""
@@ -80,20 +114,14 @@ class IndexedShards(IndexedNode):
     def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Any]:
         return chain.from_iterable(chain_spans(context, self.catalog, spans))
 
-    def spans(self, session: Session, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-        """Shard number, first record, end and the shard's count, for each shard under these positions."""
-        counts, ends = self.catalog.counts(session), self.catalog.ends(session)
-        while start < stop and (number := int(ends.searchsorted(start, "right"))) < len(ends):
-            end, total = int(ends[number]), int(counts[number])
-            yield number, start - end + total, min(stop, end) - end + total, total
-            start = end
+    def spans(self, session: Session, start: int, stop: int) -> Iterator[ShardSpan]:
+        """What these positions take of each shard."""
+        return _spans(self.catalog.counts(session), self.catalog.ends(session), start, stop)
 
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
         """What a shuffle moves, and whether every shard can seek."""
-        catalog, counts = self.catalog, self.catalog.counts(session)
-        entries = [catalog.entry(session, n) if catalog.has_offsets(n) else None for n in range(len(counts))]
-        seekable = np.array([bool(entry and not entry.compression) for entry in entries], dtype=bool)
-        size = sum(entry.size for entry in entries if entry and not entry.compression)
-        records = int(counts[seekable].sum())
-        blocks = cut_blocks(counts, seekable, block_length(records, len(counts), size, ranks))
-        return blocks, bool(seekable.all())
+        counts, seeking = self.catalog.counts(session), self.catalog.seeking(session)
+        # Restart points do not count here: the order must not depend on which index, or which libraries, there are.
+        records, size = int(counts[seeking.plain].sum()), int(seeking.sizes[seeking.plain].sum())
+        blocks = cut_blocks(counts, seeking.plain, block_length(records, len(counts), size, ranks))
+        return blocks, bool(seeking.plain.all())

@@ -11,18 +11,37 @@ from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.ranges import RangeReader, read_range
 
+_WIDEST_USEFUL_SPACING = 32 << 20
+
 
 def mention_inflating(catalog: Catalog, number: int) -> None:
     catalog.once.warn(
         "inflating",
         f"{catalog.shards[number].url} is compressed, so each reader of a part of it inflates what comes before. "
-        "The records are right; `hf-shardsafe repack` makes the split cheaper.",
+        "The records are right. `hf-shardsafe repack` makes the split cheaper. So does `hf-shardsafe index --force` "
+        "for zstd with many frames, and for gzip after `pip install indexed_gzip`.",
     )
 
 
 def read_shard(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
     """A whole shard, with no need of an index."""
     return read_range(context, catalog, number, 0, None, parsing)
+
+
+def read_shard_noting_count(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
+    """A whole shard, for a reader that does not depend on the count that another tool states for it."""
+    if catalog.has_offsets(number):
+        total = catalog.count(context.session, number)
+        yield from read_span(context, catalog, number, 0, total, total, parsing) if total else ()
+        return
+    found = 0
+    for batch in read_shard(context, catalog, number, parsing):
+        found += len(batch)
+        yield batch
+    if (stated := catalog.stated(context.session, number)) not in (None, found):
+        catalog.wrong_count = str(catalog.stale(number, f"it has {found} records, not {stated}"))
+        effect = "This read does not depend on it, but len(), a split, a shuffle and a saved position would."
+        catalog.once.warn("count", f"{catalog.wrong_count} {effect}")
 
 
 def read_span(
@@ -115,7 +134,7 @@ def _by_offset(
     end = catalog.locate(session, number, stop)[0] if stop < total else None
     if not first:
         start = 0
-    if entry.compression and (first or end):
+    if entry.compression and (first or end) and entry.restart_points * _WIDEST_USEFUL_SPACING < entry.size:
         mention_inflating(catalog, number)
     reader = RangeReader(context, catalog, number, parsing, entry)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hf_shardsafe.formats.base import Batch, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.entry import checksum_keys
+from hf_shardsafe.index.entry import ShardIndex, checksum_keys
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
@@ -55,8 +55,8 @@ def read_records(
 
     def task(piece: _Piece) -> Task[Iterable[Batch]]:
         batches = _read_piece(context, catalog, piece, parsing)
-        if catalog.entry(context.session, piece.number).compression and len(piece.records) > 1:
-            # It may be as long as the shard, so only its start is read ahead.
+        if piece.size > 2 * longest and len(piece.records) > 1 and not skims:
+            # In a compressed shard it may be as long as the shard, so only its start is read ahead.
             return Task(in_flight + catalog.record_bytes, lambda: chain(collect(batches, 1), batches))
         if skims:  # a filter may come to need the rest by the time that the task runs
             return Task(
@@ -76,13 +76,14 @@ def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool
     numbers = ends.searchsorted(positions, "right")
     records = positions - ends[numbers] + catalog.counts(session)[numbers]
     starts, stops, key_checksums, widest_gaps = np.empty((4, len(positions)), np.int64)
-    compressed = np.empty(len(positions), bool)
+    streamed = np.empty(len(positions), bool)
 
     def locate(places: Integers) -> None:
         number = int(numbers[places[0]])
         starts[places], stops[places], key_checksums[places] = catalog.extents(session, number, records[places])
-        compressed[places] = codec = catalog.entry(session, number).compression is not None
-        widest_gaps[places] = _FAR if codec or not catalog.serves_ranges else 0 if skims else _CLOSE_BYTES
+        entry = catalog.entry(session, number)
+        streamed[places] = entry.compression is not None or not catalog.serves_ranges
+        widest_gaps[places] = _widest_gap(catalog, entry, skims)
 
     by_shard = numbers.argsort(kind="stable")
     shard_changes = np.flatnonzero(np.diff(numbers[by_shard])) + 1
@@ -90,10 +91,19 @@ def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool
 
     apart = (np.diff(numbers) != 0) | (np.diff(records) <= 0) | (starts[1:] - stops[:-1] > widest_gaps[1:])
     full = np.diff(records // _SKIMMED_TOGETHER if skims else starts // longest) != 0
-    cuts = np.flatnonzero(apart | (full & ~compressed[1:])) + 1
+    cuts = np.flatnonzero(apart | (full & ~streamed[1:])) + 1
     for first, stop in pairwise([0, *cuts.tolist(), len(positions)]):
         size = int(stops[stop - 1] - starts[first])
         yield _Piece(int(numbers[first]), records[first:stop], key_checksums[first:stop], size)
+
+
+def _widest_gap(catalog: Catalog, entry: ShardIndex, skims: bool) -> int:
+    """How many bytes between two records are read through, because starting anew would cost more."""
+    if not catalog.serves_ranges or (entry.compression and not entry.restart_points):
+        return _FAR
+    if entry.compression:
+        return (entry.inflated_size or 0) // entry.restart_points
+    return 0 if skims else _CLOSE_BYTES
 
 
 def _read_piece(context: Context, catalog: Catalog, piece: _Piece, parsing: ParseOptions) -> Iterator[Batch]:

@@ -34,7 +34,12 @@ def open_catalog(
     with Session() as session:
         sample = take_sample(session, storage, shards, shard_format, replace(parsing, wanted=sampled_fields))
         discovery = Discovery(session, storage, lister, shards, shard_format)
-        known = discovery.choose(index if shards else "auto", sample.typical_size, sample.compressed, parsing.skip)
+        key_split = parsing.key_split if key_split_is_explicit else None
+        option = index if shards else "auto"
+        known = discovery.choose(option, sample.typical_size, sample.compressed, parsing.skip, key_split)
+        if known.key_split != parsing.key_split:
+            parsing = replace(parsing, key_split=known.key_split)
+            sample = take_sample(session, storage, shards, shard_format, replace(parsing, wanted=sampled_fields))
     return sample.catalog(shards, shard_format, storage, parsing, known), sample
 
 
@@ -45,16 +50,16 @@ def with_further_fields(catalog: Catalog, sample: Sample, sampled_fields: Callab
     parsing = replace(catalog.parsing, wanted=sampled_fields)
     with Session() as session:
         context = Context(session, lane_records=1)
-        for number, entry in sorted(catalog.known.entries.items()):
-            for name, (_, first) in entry.coverage.items():
-                if name in seen or len(records) >= len(sample.records) + _MOST_FIELD_LOOKUPS:
-                    continue
-                seen.add(name)
-                try:
-                    found = next(read_span(context, catalog, number, first, first + 1, entry.records, parsing))[0]
-                except (ShardError, StaleIndexError, IndexError):  # the reader that owns it reports it
-                    continue
-                if not isinstance(found, CorruptRecord):
-                    records.append(found)
-                    seen.update(found.fields)
+        for name, number in catalog.known.entries.first_with_each_field().items():
+            if name in seen or len(records) >= len(sample.records) + _MOST_FIELD_LOOKUPS:
+                continue
+            entry = catalog.known.entries[number]
+            _, first = entry.coverage[name]
+            try:
+                found = next(read_span(context, catalog, number, first, first + 1, entry.records, parsing))[0]
+            except (ShardError, StaleIndexError, IndexError):  # the reader that owns it reports it
+                continue
+            if not isinstance(found, CorruptRecord):
+                records.append(found)
+                seen.update(found.fields)
     return records

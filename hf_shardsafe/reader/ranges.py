@@ -15,6 +15,7 @@ from itertools import chain
 from hf_shardsafe.formats.base import Batch, ParseOptions
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.formats.deferred import Deferred
+from hf_shardsafe.formats.restart_points import RestartPoints
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.reader.context import Context
@@ -49,9 +50,11 @@ class RangeReader:
         self, context: Context, catalog: Catalog, number: int, parsing: ParseOptions, entry: ShardIndex | None = None
     ) -> None:
         self._context, self._catalog, self._number, self._entry = context, catalog, number, entry
-        self._parsing = parsing
+        self._parsing = catalog.with_rule_of(number, parsing)
         self._shard, self._limits = catalog.shards[number], catalog.storage.limits
         self._raw: File | None = None
+        #: How the shard is compressed. None if it is not, and until reading has begun.
+        self.codec: str | None = None
         self._record_bytes = held_bytes(catalog, parsing, catalog.record_bytes)
         window = context.window
         self._overfull = window is not None and window.records * self._record_bytes > window.room(self._limits)
@@ -71,18 +74,27 @@ class RangeReader:
         compressed = self._entry.compression if self._entry else catalog.compressed
         can_skim = catalog.serves_ranges and not compressed
         skims = can_skim and (self._overfull or (self._selective and self._waits_for_filter))
+        restarts = self._restarts(start, stop)
+        if restarts and stop is not None:
+            likely_end = restarts.stored_end(stop + SKIM_CHUNK_BYTES)  # a parser looks a little past its last header
         limit = likely_end if compressed or stop is None else stop
         with closing(self._open(limit, skims)) as raw:
-            self._raw, codec = raw, self._codec(raw, start)
+            self._raw = raw
+            self.codec = codec = self._codec(raw, start)
             parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits)
             defers = catalog.serves_ranges and not codec
             if self._overfull:
                 self._mention_overfull(defers)
             if defers and (context.window or (self._selective and parsing.deferred)):
                 parsing = replace(parsing, defer_payload=partial(self._defer, raw))
-            file = InflatedFile(raw, codec) if codec else raw
+            file = InflatedFile(raw, codec, restarts) if codec else raw
             batches = catalog.shard_format.read(file, start, stop, parsing, SKIM_CHUNK_BYTES if skims else chunk)
             yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
+
+    def _restarts(self, start: int, stop: int | None) -> RestartPoints | None:
+        if self._entry is None or not self._entry.restart_points or (not start and stop is None):
+            return None
+        return self._catalog.restarts(self._context.session, self._number, start)
 
     def _open(self, limit: int | None, skims: bool) -> File:
         session, catalog = self._context.session, self._catalog

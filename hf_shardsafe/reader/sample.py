@@ -10,7 +10,7 @@ from functools import partial
 
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import CorruptRecord, Format, ParseOptions, Record
-from hf_shardsafe.formats.compression import InflatedFile
+from hf_shardsafe.formats.compression import InflatedFile, zstd_window_bytes
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
@@ -43,6 +43,8 @@ class Sample:
     member_bytes: Counter[str] = field(default_factory=Counter)
     #: How much had to be inflated to get past the records of compressed shards.
     inflated_bytes: int = 0
+    #: The memory that inflating one of these shards may take, where its header says.
+    inflater_bytes: int = 0
 
     @property
     def content(self) -> str:
@@ -111,7 +113,8 @@ def _look(
 
     parsing = replace(parsing, defer_payload=defer, sizes=True)
     with shard_format.opened(raw) as file:
-        sample.heads = [hashlib.blake2b(raw.read(0, _HEAD_BYTES)).hexdigest()]
+        head = raw.read(0, _HEAD_BYTES)
+        sample.heads, sample.inflater_bytes = [hashlib.blake2b(head).hexdigest()], zstd_window_bytes(head)
         sample.compressed = isinstance(file, InflatedFile)
         try:
             for batch in shard_format.read(file, 0, None, parsing, _CHUNK_BYTES):
@@ -173,10 +176,22 @@ def take_sample(
         sample.compressed |= one.compressed
         sample.member_bytes.update(one.member_bytes)
         sample.inflated_bytes += one.inflated_bytes
+        sample.inflater_bytes = max(sample.inflater_bytes, one.inflater_bytes)
+    _mention_costs(sample, shards, storage)
+    return sample
+
+
+def _mention_costs(sample: Sample, shards: Sequence[Shard], storage: StorageConfig) -> None:
+    """What a compressed stream does not let a reader avoid."""
+    if sample.inflater_bytes > storage.limits.buffer_bytes // 2:
+        warn(
+            f"Shards such as {shards[0].url} were compressed with a zstd window of {sample.inflater_bytes >> 20:,} "
+            "MiB. Each one that is open can take that much memory on top of buffer_bytes, and a shuffle opens about "
+            "16. `hf-shardsafe repack` writes shards that need none."
+        )
     if sample.inflated_bytes:
         warn(
             f"Looking at the first records took {sample.inflated_bytes / 2**20:,.0f} MiB of inflating, because large "
             f"members of a compressed shard such as {shards[0].url} cannot be passed over. "
             "`hf-shardsafe repack` writes uncompressed shards, of which only headers are read."
         )
-    return sample

@@ -44,13 +44,11 @@ class Indexer:
 
     def scan(self, jobs: int, force: bool = False, exchange: SharedScan | None = None) -> int:
         """Returns how many shards had no current entry."""
-        catalog, listed = self.catalog, {}
+        catalog = self.catalog
         with suppress(MissingFileError):
-            listed = {} if force else self._discovery.listed(self.output)
-        for number, entry in listed.items():
-            shard = self.shards[number]
-            if shard.version and (shard.size, shard.version) == (entry.size, entry.version):
-                catalog.known.entries[number] = entry
+            if not force:
+                listed = self._discovery.listed(self.output)
+                catalog.known.entries = listed.only([self._is_current(*found) for found in listed.items()])
         wanted = [number for number in range(len(self.shards)) if number not in catalog.known.entries]
         for number in wanted if force else ():
             catalog.slot(self.session, number).discard()
@@ -59,6 +57,11 @@ class Indexer:
         else:
             scan_all(catalog, wanted, jobs)
         return len(wanted)
+
+    def _is_current(self, number: int, entry: ShardIndex) -> bool:
+        shard = self.shards[number]
+        unchanged = shard.version is not None and (shard.size, shard.version) == (entry.size, entry.version)
+        return unchanged and entry.key_split == self.parsing.key_split
 
     def _named(self) -> dict[str, dict[str, int]]:
         folders = [split_folder(shard.url)[0] for shard in self.shards]
@@ -80,7 +83,7 @@ class Indexer:
         # A run over some of a folder's shards keeps what an earlier run found for the others.
         for name, entry in (self._discovery.manifest(place, "") or {}).items():
             if name not in named and (self.output or self.lister.find(posixpath.dirname(place), name)):
-                yield name, entry, self.catalog.stored(self.session, entry, 0, (entry.page_ends or [0])[-1])
+                yield name, entry, self.catalog.stored(self.session, entry, 0, entry.stored_bytes)
 
     def files(self) -> tuple[dict[str, bytes], list[str]]:
         """What to write, in order, and what to remove. The last pack stays, for the jobs that are reading it."""

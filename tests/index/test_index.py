@@ -135,7 +135,7 @@ SPOILERS = {
     "cut or corrupt": lambda folder, _: spoil(folder / "index.parquet", 300),
     "missing or cut": lambda _, offsets: spoil(offsets, 100),
     "corrupt in the index": lambda _, offsets: spoil(offsets, -30),
-    "version 2": lambda folder, _: rewritten(folder / "index.parquet", version=2),
+    "version 3": lambda folder, _: rewritten(folder / "index.parquet", version=3),
     "missing": lambda folder, _: rewritten(folder / "index.parquet", pack="../shard-000.tar"),
 }
 
@@ -165,7 +165,7 @@ def test_a_damaged_or_vanished_cache_is_rebuilt(tmp_path, cache):
     dataset = load(pattern)
     len(dataset)
     for keep, path in zip(
-        (20, -9, 150), [path for path in cache.rglob("index-v1/*/*") if not path.suffix], strict=True
+        (20, -9, 150), [path for path in cache.rglob("index-v2/*/*") if not path.suffix], strict=True
     ):
         spoil(path, keep)
     assert flat(by_rank(load(pattern), 4)) == EVERYTHING
