@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -21,7 +22,7 @@ class Limits:
     buffer_bytes: int = 512 << 20
     local_scan_bytes: int = 16 << 30
     remote_scan_bytes: int = 32 << 20
-    retries: int = 8
+    retries: int | None = None  # unless it is set, storage/retry.py chooses by the kind of failure
     outage_seconds: float = 900
     stall_seconds: float = 30
     features_seconds: float = 60
@@ -37,7 +38,10 @@ class Limits:
                 raise ShardSafeError(f"Unknown limit {name!r}. Use one of {known}.")
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**62:
                 raise ShardSafeError(f"The limit {name!r} must be a finite number, 0 or more, not {value!r}.")
-        return cls(**{k: v if k.endswith("seconds") else int(v) for k, v in (given or {}).items()})
+        values = {name: value if name.endswith("seconds") else int(value) for name, value in (given or {}).items()}
+        if "retries" in values:  # then the default time does not cut the attempts short
+            values.setdefault("outage_seconds", math.inf)
+        return cls(**values)
 
     def refusal(self, name: str, what: str) -> str:
         return (

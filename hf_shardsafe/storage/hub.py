@@ -8,12 +8,17 @@ from urllib.parse import quote, unquote
 
 from hf_shardsafe.errors import StorageError
 from hf_shardsafe.storage.retry import RetryPolicy
-from hf_shardsafe.storage.shard import StorageConfig
+from hf_shardsafe.storage.shard import StorageConfig, server_of
 
-_URL = re.compile(
-    r"hf://(?!buckets/)(?:(datasets|spaces|models)/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?",
+#: The Hub's own addresses, to which a mirror may redirect.
+HUB_ORIGINS = ("https://huggingface.co", "https://hf.co")
+
+_REPO_URL = re.compile(
+    r"hf://(?!buckets/)(?:(?P<kind>datasets|spaces|models)/)?(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.DOTALL,
 )
+_BUCKET_URL = re.compile(r"hf://(?P<root>buckets/[^/]+/[^/]+)/(?P<path>.+)", re.DOTALL)
 
 
 class HubPath(NamedTuple):
@@ -29,8 +34,15 @@ class HubPath(NamedTuple):
 
 
 def parse_hub(url: str) -> HubPath | None:
-    match = _URL.fullmatch(url)
-    return match and HubPath(match[1] or "models", match[2], unquote(match[3] or "main"), match[4] or "")
+    """A place in a repo. A bucket is not one: it has no revisions, and its files can change."""
+    if (match := _REPO_URL.fullmatch(url)) is None:
+        return None
+    return HubPath(match["kind"] or "models", match["repo"], unquote(match["revision"] or "main"), match["path"] or "")
+
+
+def is_on_hub(url: str) -> bool:
+    """Whether the Hub's resolver serves the file, from a repo or from a bucket."""
+    return bool(_REPO_URL.fullmatch(url) or _BUCKET_URL.fullmatch(url))
 
 
 def as_hub_url(url: str, storage: StorageConfig) -> str:
@@ -38,6 +50,8 @@ def as_hub_url(url: str, storage: StorageConfig) -> str:
     if url.startswith(storage.endpoint + "/") and "/resolve/" in url:
         path = url[len(storage.endpoint) + 1 :].partition("?")[0]
         repo, _, rest = path.partition("/resolve/")
+        if repo.startswith("buckets/"):
+            return f"hf://{repo}/{unquote(rest)}"
         revision, _, name = rest.partition("/")
         return f"hf://{repo}@{revision}/{unquote(name)}"
     return url
@@ -59,14 +73,24 @@ def pin(url: str, storage: StorageConfig, commits: dict[tuple[str, str], str]) -
     return f"hf://{path.root}@{commits[key]}/{path.path}"
 
 
+def hub_origins(storage: StorageConfig) -> set[str]:
+    """The servers that may see the token."""
+    return {*HUB_ORIGINS, server_of(storage.options_for("hf")["endpoint"])}
+
+
 def hub_request(url: str, storage: StorageConfig) -> tuple[str, dict[str, str]]:
+    """The resolver's URL for a file, and the headers that carry the token."""
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined,unused-ignore]
 
-    path = parse_hub(url)
-    if path is None or constants.HF_HUB_OFFLINE:
-        raise StorageError(f"Cannot read {url}: " + ("HF_HUB_OFFLINE is set." if path else "it names no Hub repo."))
+    if constants.HF_HUB_OFFLINE:
+        raise StorageError(f"Cannot read {url}: HF_HUB_OFFLINE is set.")
+    if path := parse_hub(url):
+        resource = f"{path.root}/resolve/{quote(path.revision, safe='')}/{quote(path.path)}"
+    elif bucket := _BUCKET_URL.fullmatch(url):
+        resource = f"{bucket['root']}/resolve/{quote(bucket['path'])}"
+    else:
+        raise StorageError(f"Cannot read {url}: it names no Hub repo or bucket.")
     options = storage.options_for("hf")
-    resolver = f"{options['endpoint']}/{path.root}/resolve/{quote(path.revision, safe='')}/{quote(path.path)}"
     headers = build_hf_headers(token=options["token"], library_name="hf_shardsafe")
-    return resolver, {name.title(): value for name, value in headers.items()}
+    return f"{options['endpoint']}/{resource}", {name.title(): value for name, value in headers.items()}

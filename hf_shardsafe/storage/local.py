@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -14,7 +15,36 @@ from hf_shardsafe.storage.shard import Shard, traffic
 T = TypeVar("T")
 
 _LONGEST_READ = 1 << 30
+_USUAL_DESCRIPTORS = 2048
 _holding: WeakSet[LocalFile] = WeakSet()
+
+
+def with_slashes(path: str) -> str:
+    """Windows takes either separator, and the rest of the package splits paths at slashes."""
+    return path.replace(os.sep, "/")
+
+
+def _may_hold_another() -> bool:
+    most = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else _USUAL_DESCRIPTORS
+    return most < 0 or 4 * len(_holding) < most
+
+
+class _SeekingReader:
+    """`os.pread` and `os.preadv` for one file, on systems that lack them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def pread(self, descriptor: int, size: int, offset: int) -> bytes:
+        with self._lock:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, size)
+
+    def preadv(self, descriptor: int, targets: tuple[memoryview], offset: int) -> int:
+        (target,) = targets
+        data = self.pread(descriptor, len(target), offset)
+        target[: len(data)] = data
+        return len(data)
 
 
 def _version(status: os.stat_result) -> str:
@@ -33,7 +63,7 @@ def describe_local(path: str) -> Shard:
         raise _unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):
         raise MissingFileError(f"'{printable(path)}' is not a file. For a folder, use a pattern such as FOLDER/*.tar.")
-    return Shard(path, status.st_size, _version(status))
+    return Shard(with_slashes(path), status.st_size, _version(status))
 
 
 class LocalFile:
@@ -47,10 +77,11 @@ class LocalFile:
         except OSError as error:
             raise _unreadable(shard.url, error) from None
         self.size = self._call(os.fstat).st_size
-        if 0 <= os.sysconf("SC_OPEN_MAX") <= 4 * len(_holding):
-            self._file.close()
-        else:
+        self._reader = os if hasattr(os, "pread") and hasattr(os, "preadv") else _SeekingReader()
+        if _may_hold_another():
             _holding.add(self)
+        else:
+            self._file.close()
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -62,7 +93,7 @@ class LocalFile:
             raise _unreadable(self.shard.url, error) from None
 
     def read(self, offset: int, size: int) -> bytes:
-        data = self._call(os.pread, size if size < _LONGEST_READ else _LONGEST_READ, offset)
+        data = self._call(self._reader.pread, size if size < _LONGEST_READ else _LONGEST_READ, offset)
         got = len(data)
         traffic.total += got
         if got == size or not got or offset + got >= self.size:
@@ -75,7 +106,7 @@ class LocalFile:
 
     def read_into(self, offset: int, target: memoryview) -> bool:
         """Whether one call filled `target`."""
-        got = self._call(os.preadv, (target,), offset)
+        got = self._call(self._reader.preadv, (target,), offset)
         traffic.total += got
         return got == len(target)
 

@@ -11,22 +11,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeVar, cast
 
-from hf_shardsafe.errors import MissingFileError
 from hf_shardsafe.storage.cache import CachedRemote
-from hf_shardsafe.storage.filesystem import FsspecFile, open_filesystem
+from hf_shardsafe.storage.failures import AccessDeniedError, RefusedError
+from hf_shardsafe.storage.filesystem import open_filesystem
 from hf_shardsafe.storage.http import HttpFile
 from hf_shardsafe.storage.http_client import HttpClient
-from hf_shardsafe.storage.hub import parse_hub
+from hf_shardsafe.storage.hub import is_on_hub, parse_hub
+from hf_shardsafe.storage.hub_client import HubClient, has_custom_client
 from hf_shardsafe.storage.joined import JoinedRemote, open_local
+from hf_shardsafe.storage.links import HubLink, Link, plain_link
+from hf_shardsafe.storage.object_stores import file_class
 from hf_shardsafe.storage.prefetch import NO_READ_AHEAD, PrefetchedFile, ReadAhead
-from hf_shardsafe.storage.retry import RefusedError
 from hf_shardsafe.storage.shard import File, Remote, Shard, StorageConfig, is_http
+from hf_shardsafe.storage.stopping import StopSignal
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _THREADS = 32
-_JOIN_SECONDS = 2.0
+_JOIN_SECONDS = 1.0
 
 
 def _join(pools: list[ThreadPoolExecutor]) -> None:
@@ -39,7 +42,7 @@ class Session:
 
     def __init__(self) -> None:
         self._owner, self._exiting = os.getpid(), sys.is_finalizing
-        self._stopped = threading.Event()
+        self._stop = StopSignal()
         self._locks: dict[object, threading.Lock] = {}
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._clients: dict[StorageConfig, HttpClient] = {}
@@ -81,26 +84,40 @@ class Session:
         if shard.parts:
             return JoinedRemote(shard, storage.metadata_of(shard), lambda part: self._remote(part, storage))
         location = shard.location
-        if is_http(location) or parse_hub(location):
-            client = self._clients.setdefault(storage, HttpClient(storage.limits, self._stopped))
-            return HttpFile(shard, storage, client, self._stopped, self.lock("resolve", location))
+        if is_http(location) or is_on_hub(location):
+            link = self.once((storage, location), lambda: self._link(shard, storage))
+            return HttpFile(shard, storage, link, self._stop)
         opened = self.once((storage, location), lambda: open_filesystem(location, storage))
-        return FsspecFile(shard, storage, self._stopped, opened)
+        return file_class(opened.filesystem)(shard, storage, opened, self._stop)
+
+    def _link(self, shard: Shard, storage: StorageConfig) -> Link:
+        with self.lock("clients"):
+            if storage not in self._clients:
+                self._clients[storage] = HttpClient(storage.limits, self._stop)
+        client = self._clients[storage]
+        if is_http(shard.location):
+            return plain_link(shard, storage, client)
+        return HubLink(shard, storage, HubClient(storage.limits, self._stop) if has_custom_client() else client)
+
+    def _cached_remote(self, shard: Shard, storage: StorageConfig) -> Remote:
+        remote = self._remote(shard, storage)
+        return CachedRemote(shard, remote, storage) if storage.shard_cache_bytes else remote
 
     def open(
         self, shard: Shard, storage: StorageConfig, read_ahead: ReadAhead = NO_READ_AHEAD, stop: int | None = None
     ) -> File:
         if shard.is_local:
             return open_local(shard)
-        remote = self._remote(shard, storage)
-        if storage.shard_cache_bytes:
-            remote = CachedRemote(shard, remote, storage)
+        remote = self._cached_remote(shard, storage)
         return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), read_ahead, stop)
 
     def read(self, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
         """One range, in one request."""
-        with closing(self.open(shard, storage, ReadAhead(stop - start, stop - start, 0), stop)) as file:
-            return file.read(start, stop - start)
+        if shard.is_local:
+            with closing(open_local(shard)) as file:
+                return file.read(start, stop - start)
+        with closing(self._cached_remote(shard, storage)) as remote:
+            return remote.fetch(start, stop)
 
     def read_if_present(self, shard: Shard, storage: StorageConfig, limit: int = 1 << 28) -> bytes | None:
         """A small file that need not exist. Any other failure is raised, or ranks could reach different plans."""
@@ -109,10 +126,12 @@ class Session:
                 return self.read(shard, storage, 0, min(os.path.getsize(shard.url), limit))
             with closing(self._remote(shard, storage)) as remote:
                 return remote.fetch(0, limit)
-        except (FileNotFoundError, NotADirectoryError, MissingFileError):
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        except RefusedError:
-            if is_http(shard.location):  # how buckets answer for a name that is not there
+        except RefusedError as error:
+            # To those who may not list it, a bucket denies a name that is not there.
+            is_guess = shard.size is None and isinstance(error, AccessDeniedError) and not parse_hub(shard.location)
+            if is_guess or is_http(shard.location):
                 return None
             raise
 
@@ -128,14 +147,12 @@ class Session:
         # A forked copy shares its sockets with the parent. An exiting interpreter has already joined the threads.
         if self._exiting() or self._owner != os.getpid():
             return
-        self._stopped.set()
-        for client in list(self._clients.values()):
-            client.interrupt()
+        self._stop.stop()
         pools = list(self._pools.values())
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
         if pools:
-            # A request that still waits for its headers ends at the stall limit; the caller need not wait for it.
+            # A task may be in the middle of a user's function, and the caller need not wait for that.
             joiner = threading.Thread(target=_join, args=(pools,), daemon=True)
             try:
                 joiner.start()

@@ -19,6 +19,11 @@ def is_http(url: str) -> bool:
     return protocol_of(url) in ("http", "https")
 
 
+def server_of(url: str) -> str:
+    """The scheme and the host or bucket, such as s3://bucket."""
+    return "/".join(url.split("/", 3)[:3])
+
+
 def split_folder(url: str) -> tuple[str, str]:
     """The folder and the file name, without an HTTP query."""
     folder, _, name = (url.partition("?")[0] if is_http(url) else url).rpartition("/")
@@ -63,12 +68,23 @@ class Shard(NamedTuple):
 
 @dataclass
 class RemoteMetadata:
-    """What answers have shown of a remote file. Later answers must agree."""
+    """What answers have shown of a remote file. Later answers must agree. `target` is the Hub's signed link."""
 
     size: int | None = None
     version: str | None = None
     target: str | None = field(default=None, repr=False)
     ignores_range: bool = False
+
+    def learn_size(self, shard: Shard, size: int) -> None:
+        if self.size not in (None, size):
+            raise shard.changed("size", self.size, size)
+        self.size = size
+
+    def learn_version(self, shard: Shard, what: str, version: str) -> None:
+        known = self.version
+        if known not in (None, version):
+            raise shard.changed(what, known, version)
+        self.version = version
 
 
 @dataclass(eq=False)
@@ -82,6 +98,8 @@ class StorageConfig:
     cache_dir: str = ""
     shard_cache_bytes: int = 0
     metadata: dict[str, RemoteMetadata] = field(default_factory=dict, repr=False)
+    #: The servers that have given bytes. When one of them fails, that is an outage and not a wrong URL.
+    answered: set[str] = field(default_factory=set, repr=False)
 
     def options_for(self, protocol: str) -> dict[str, Any]:
         """As in datasets, options are given flat or under their protocol."""

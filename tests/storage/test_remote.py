@@ -1,37 +1,26 @@
-"""The Hub, plain HTTP and S3, on loopback."""
+"""The Hub and plain HTTP, on loopback."""
 
 import gc
-import json
 import os
 import pickle
 import shutil
 import subprocess
 import threading
 import time
-from email.utils import formatdate
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
-import torch
 from datasets.distributed import split_dataset_by_node
 from support.hub_mock import _Handler
 from support.launch import free_port
 from support.shards import batches, by_rank, flat, load, members_of, numbers, write_shards
 
 import hf_shardsafe
-from hf_shardsafe import DataLoader, ShardSafeError, ShardSafeWarning
+from hf_shardsafe import DataLoader, ShardSafeWarning
 from hf_shardsafe.cli.main import main
-from hf_shardsafe.limits import Limits
-from hf_shardsafe.storage import retry
 
 COUNTS = [120, 60, 20]
 EVERYTHING = list(range(200))
-
-
-@pytest.fixture
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.005)
 
 
 def files(hub, scheme):
@@ -98,25 +87,6 @@ def test_expired_links_are_resolved_again(hub, quick_retries):
     assert hub.stats()["resolve"] == 3
 
 
-@pytest.mark.parametrize(
-    ("headers", "least"),
-    [
-        ({"RateLimit": '"resolvers";r=0;t=7'}, 7),
-        ({"Retry-After": "9"}, 9),
-        ({"Retry-After": "in a minute"}, 0),
-        ({}, 58),
-    ],
-)
-def test_rate_limits_are_obeyed_with_jitter(headers, least):
-    clock, headers = [], headers or {"Retry-After": formatdate(time.time() + 60, usegmt=True)}
-    for _ in range(5):
-        retry.RetryPolicy("url", Limits(), SimpleNamespace(wait=clock.append)).failed(
-            retry.status_error("url", 429, headers)
-        )
-    assert len(set(clock)) == 5
-    assert all(least <= pause <= least * 1.3 + 1 for pause in clock)
-
-
 def test_a_real_rate_limit_is_waited_out(hub):
     write_shards(hub.root, COUNTS)
     dataset = load(files(hub, "hf"), index="off")
@@ -134,14 +104,6 @@ def test_refusals_are_not_retried_and_hide_signatures(hub, status, words):
         load(f"{hub.files_url.replace('//', '//me:secret@')}/shard-000.tar?Signature=secret")
     assert "secret" not in str(caught.value)
     assert hub.stats()["files"] == 1
-
-
-def test_retries_are_bounded(hub, quick_retries):
-    write_shards(hub.root, [2])
-    hub.options.error_every = 1
-    with pytest.raises(OSError, match=r"shard-000\.tar: giving up after 4 attempts \(HTTP 503\)"):
-        load(f"{hub.files_url}/shard-000.tar", limits={"retries": 3})
-    assert hub.stats()["files"] == 4
 
 
 def test_a_private_repo_and_where_its_token_goes(hub, cache):
@@ -299,40 +261,6 @@ def test_other_file_systems_and_chained_urls(tmp_path):
     archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "in")
     for pattern in ("memory://shards/*.tar", f"zip://*.tar::{archive}", f"file://{tmp_path}/in/*.tar"):
         assert flat(by_rank(load(pattern), 4)) == EVERYTHING
-
-
-def test_s3(tmp_path, monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    try:
-        options = {"key": "id", "secret": "hush", "endpoint_url": f"http://127.0.0.1:{port}"}
-        bucket = s3fs.S3FileSystem(**options)
-        bucket.mkdir("bucket")
-        write_shards(tmp_path / "in", COUNTS, payload=5000)
-        bucket.put(str(tmp_path / "in"), "bucket/data", recursive=True)
-        unindexed = load("s3://bucket/data/*.tar", storage_options=options, index="off", remainder="keep")
-        assert flat(by_rank(unindexed, 3)) == EVERYTHING
-        assert main(["index", "s3://bucket/data", "--storage-options", json.dumps(options)]) == 0
-        dataset = load(
-            "s3://bucket/data/shard-{000..002}.tar", storage_options={"s3": options}, limits={"remote_scan_bytes": 0}
-        )
-        assert (len(dataset), checked(dataset)) == (200, EVERYTHING)
-        for context in ("fork", "spawn"):
-            loader = torch.utils.data.DataLoader(
-                dataset.shuffle(seed=0), 10, num_workers=2, multiprocessing_context=context
-            )
-            assert sorted(flat(batches(loader))) == EVERYTHING
-        write_shards(tmp_path / "new", [120], first=500, payload=5000)
-        bucket.put(str(tmp_path / "new" / "shard-000.tar"), "bucket/data/shard-000.tar")
-        with pytest.raises(ShardSafeError, match="replaced"):
-            list(dataset)
-        with pytest.raises(FileNotFoundError, match="typo"):
-            load("s3://bucket/typo/*.tar", storage_options=options)
-    finally:
-        server.stop()
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")

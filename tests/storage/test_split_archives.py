@@ -68,6 +68,7 @@ def test_ranks_share_a_split_archive(hub, place, index):
     patterns = {"local": hub.root / "x.tar.*", "hf": f"hf://datasets/{hub.repo}/x.tar.*"}
     dataset = load(patterns.get(place, f"{hub.files_url}/x.tar.{{00..02}}"), index=index, remainder="keep")
     assert flat(by_rank(dataset, 4)) == EVERYTHING
+    assert sorted(flat(by_rank(dataset.shuffle(seed=0), 4))) == EVERYTHING
 
 
 def test_the_whole_name_finds_the_parts(hub):

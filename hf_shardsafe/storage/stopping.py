@@ -1,0 +1,83 @@
+"""Ending waits at once, when a loop is left, on Ctrl-C, and when the interpreter exits."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cache
+from typing import TypeVar
+from weakref import WeakSet
+
+from hf_shardsafe.errors import StorageError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_signals: WeakSet[StopSignal] = WeakSet()
+
+
+class StopSignal:
+    """Tells the threads of one pass that nobody wants their results any more."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._event = threading.Event()
+        self._callbacks: list[Callable[[], None]] = []
+        _signals.add(self)
+        _stop_all_at_exit()
+
+    def on_stop(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def stop(self) -> None:
+        self._event.set()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+    def check(self) -> None:
+        if self._event.is_set():
+            raise StorageError("Reading was stopped.")
+
+    def sleep(self, seconds: float) -> None:
+        self._event.wait(seconds)
+        self.check()
+
+    def run(self, call: Callable[[], T]) -> T:
+        """Make a call that nothing can interrupt, such as a DNS lookup, on a thread that a stop leaves behind."""
+        self.check()
+        future: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        try:
+            threading.Thread(target=work, name="hf_shardsafe-call", daemon=True).start()
+        except RuntimeError:  # the process may start no more threads
+            work()
+        while not wait([future], _POLL_SECONDS).done:
+            self.check()
+        return future.result()
+
+
+def _stop_all() -> None:
+    for signal in list(_signals):
+        if signal.owner == os.getpid():  # a forked copy shares its sockets with the parent
+            signal.stop()
+
+
+@cache
+def _stop_all_at_exit() -> None:
+    """Python joins the threads of a pool before it runs `atexit`, and they may be waiting out an outage.
+
+    Only this private hook runs earlier. The last one registered runs first, so the pools' own must come before ours.
+    """
+    with suppress(AttributeError, RuntimeError):
+        import concurrent.futures.thread  # noqa: F401
+
+        threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
