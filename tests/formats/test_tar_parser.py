@@ -7,7 +7,7 @@ import tarfile
 from itertools import groupby
 
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from support.shard_cases import basic, entry, pack
 from support.shards import flat
@@ -17,6 +17,7 @@ from hf_shardsafe.decode.members import load_json
 from hf_shardsafe.formats.base import CorruptRecord, ParseOptions, no_field
 from hf_shardsafe.formats.tar import reader
 from hf_shardsafe.formats.tar.format import Tar
+from hf_shardsafe.formats.tar.names import split_name
 from hf_shardsafe.storage.shard import Shard
 
 TAR = Tar()
@@ -198,3 +199,69 @@ def test_json_is_parsed_exactly_as_the_standard_library_does(text):
             load_json(text)
     else:
         assert repr(load_json(text)) == repr(expected)
+
+
+ODD_NAMES = ["{}", "a.{}", "a.b/{}.5", ".{}", "d/.{}", "{}.json", "./{}", "Thumbs{}"]
+
+
+@given(
+    st.lists(st.sampled_from(["cls", "gz", "json.gz", "x.png"]), min_size=1, max_size=2, unique=True),
+    st.sampled_from(ODD_NAMES),
+    st.dictionaries(st.integers(0, 39), st.sampled_from(ODD_NAMES), max_size=2),
+    st.sampled_from(["first", "last"]),
+    st.booleans(),
+)
+@settings(max_examples=60)
+def test_both_readers_follow_the_key_rule(fields, usual, odd, key_split, keep_hidden):
+    names = [f"{odd.get(number, usual).format(number)}.{field}" for number in range(40) for field in fields]
+    split = filter(None, (split_name(name, key_split, keep_hidden) for name in names))
+    expected = [(key, tuple(part.field for part in parts)) for key, parts in groupby(split, lambda part: part.key)]
+    assume(expected and all(len(set(found)) == len(found) for _, found in expected))
+    blob = pack([(name, b"x") for name in names])
+    rule = {"key_split": key_split, "keep_hidden": keep_hidden, "unsorted": True}
+    for chunk in (1, 1 << 15):
+        assert [(record.key, record.fields) for record in parse(blob, chunk=chunk, **rule)] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "last"),
+    [
+        ("a.b/cat.0.jpg", ("a.b/cat", "0.jpg"), ("a.b/cat.0", "jpg")),
+        ("cat.0.json.gz", ("cat", "0.json.gz"), ("cat.0", "json.gz")),
+        ("cat.0.gz", ("cat", "0.gz"), ("cat.0", "gz")),
+        ("a.b/.cat.jpg", None, None),
+        ("a.b/LICENSE", None, None),
+    ],
+)
+def test_where_a_key_ends(name, first, last):
+    assert (split_name(name, "first"), split_name(name, "last")) == (first, last)
+
+
+def test_no_cut_by_bytes_falls_inside_a_record_that_holds_a_link():
+    members = [entry("v1.0", type=tarfile.DIRTYPE)]
+    for number in range(12):
+        between = [
+            entry(f"to{number}.x", type=tarfile.SYMTYPE, linkname="v1.0"),
+            entry("0.cls", type=tarfile.LNKTYPE, linkname="0.cls"),
+            entry(f"{number}.same", type=tarfile.SYMTYPE, linkname="0.cls"),
+            entry(f".{number}.txt.swp"),
+        ][number % 4]
+        record = [entry(f"{number}.cls", b"1"), entry(f"{number}.txt", b"x")]
+        record.insert(number % 3, between)
+        members += record
+    blob = pack(members)
+    whole = contents(parse(blob))
+    assert [key for key, _ in whole] == [str(number) for number in range(12)]
+    cuts = [TAR.boundary(Memory(blob), offset, ParseOptions()) or len(blob) for offset in range(1, len(blob), 512)]
+    assert cuts == sorted(cuts)
+    assert len(set(cuts)) > 8
+    for cut in set(cuts) - {len(blob)}:
+        assert contents(parse(blob, 0, cut) + parse(blob, cut)) == whole
+
+
+@pytest.mark.parametrize("chunk", [1, 1 << 15])
+def test_sizes_stand_in_for_unwanted_members(chunk):
+    members = [*basic(40)[0], entry("0040.txt", type=tarfile.SYMTYPE, linkname="0039.txt")]
+    records = parse(pack(members), chunk=chunk, wanted="cls".__eq__, sizes=True)
+    assert [tuple(record.payloads) for record in records[::13]] == [(b"0", 9), (b"13", 10), (b"26", 10), (b"39", 10)]
+    assert list(records[-1].payloads) == [10]

@@ -1,4 +1,5 @@
 import json
+import pickle
 import warnings
 from pathlib import Path
 
@@ -169,6 +170,7 @@ def test_options_in_a_card_which_stock_still_loads(hub):
         "pool_ranks: true",
         "limits: {retries: 99}",
         "shard_cache_bytes: 9",
+        "decode_size: 9",
     ],
 )
 def test_a_card_cannot_reach_outside_its_repo(hub, line):
@@ -192,6 +194,9 @@ def test_a_card_cannot_name_local_files(hub, uneven):
         ("batch_size", 0),
         ("on_error", "warn"),
         ("columns", "cls"),
+        ("key_split", "middle"),
+        ("decode_size", 0),
+        ("parse", "no"),
         ("limits", {"size": 1}),
         ("columns", ["typo"]),
     ],
@@ -221,4 +226,5 @@ def test_the_example_script(tmp_path, monkeypatch):
 
 def test_nothing_is_written_beside_the_package(uneven):
     load(uneven)
-    assert not (ROOT / "hf_shardsafe.lock").exists()
+    pickle.loads(pickle.dumps(hf_shardsafe.WebDataset(data_files=uneven)))
+    assert not [*ROOT.glob("hf_shardsafe.lock"), *(ROOT / "hf_shardsafe").rglob("*.lock")]

@@ -194,6 +194,8 @@ def _never_together(layouts: list[_Layout], key_split: KeySplit | None) -> Findi
     for other in others:
         if not set(usual.keys).isdisjoint(other.keys):  # an unsorted tar, which its reader reports
             continue
+        if other.stems and set(map(_extension, other.fields)) == set(map(_extension, usual.fields)):
+            return _dots(other, "and the fields differ from record to record")
         has_same_keys = any(key.rpartition("/")[2] in usual_keys for key, _ in other.keys)
         if has_same_keys or roles.isdisjoint(map(_role, other.fields)):
             return _apart(usual, other, key_split)

@@ -84,7 +84,7 @@ class TFRecords(Format):
     name = "TFRecord"
     suffix = ".tfrecord"
     file_names = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib))?$", re.IGNORECASE)
-    offset_sidecars = (".tfindex", ".index")
+    offset_sidecars = (".tfindex", ".index", ".idx")
 
     def recognises(self, head: bytes) -> bool:
         return _stated_length(head) is not None

@@ -178,15 +178,17 @@ class ShardBuilder(compat.Builder):
     def _check_samples(self, loaded: Iterable[Sequence[Shard]], splits: Splits) -> None:
         """Warn of what the samples of the `loaded` lists of shards show."""
         decode = self.settled(splits)
+        if self.config.key_split:  # whoever chose a rule has thought about the dots
+            decode.once.first("dots")
         fields: set[str] = set()
         for shards in loaded:
             catalog, sample = self.resolver.open(shards)
             survey = LayoutSurvey(catalog.parsing.key_split)
             for record in sample.records:
                 survey.add(record)
-            findings = survey.findings(_about_how_many_records(catalog))
-            # Whoever passes key_split="first" has thought about the dots.
-            self._report(one for one in findings if not (one.kind == "dots" and self.config.key_split))
+            for finding in survey.findings(_about_how_many_records(catalog)):
+                if finding.kind != "dots" or decode.once.first("dots"):
+                    self._report([finding])
             if decode.declared:
                 fields |= self._sampled_fields(shards)
         if fields and unmatched_features(decode, fields, complete=False):  # a test split may well lack the labels
