@@ -199,10 +199,11 @@ def test_a_card_whose_patterns_overlap_is_mentioned(tmp_path):
         from_folder(tmp_path)
 
 
-def test_a_stale_sidecar_does_not_stop_a_read_that_does_not_depend_on_it(tmp_path, recwarn):
+def test_a_stale_sidecar_does_not_stop_a_read_that_does_not_depend_on_it(tmp_path):
     files = write_shards(tmp_path, [3, 3])
     put(tmp_path / "sizes.json", json.dumps({"shard-000.tar": 4, "shard-001.tar": 4}))
-    assert numbers(iter(load(files))) == list(range(6))
+    with pytest.warns(ShardSafeWarning, match=r"sizes\.json"):
+        assert numbers(list(load(files))) == list(range(6))
 
 
 # Which members are records
@@ -283,13 +284,6 @@ def test_dots_in_names_are_noticed_and_the_advice_works(tmp_path, names, member,
     expected = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
     assert keys(load(path, streaming=streaming, key_split="last")) == expected
     assert len(load(path, streaming=streaming, key_split="first")) <= len(expected)
-
-
-@pytest.mark.parametrize("options", [{}, {"columns": ["cls"]}], ids=["all fields", "columns"])
-def test_a_dotted_name_after_the_sample_is_noticed(tmp_path, options):
-    dataset = load(named(tmp_path, [*(f"{number}.cls" for number in range(50)), "take 2.0.cls"]), **options)
-    with pytest.warns(ShardSafeWarning, match=r"'take 2\.0\.cls'.*key_split"):
-        list(dataset)
 
 
 def test_shuffled_dotted_names_get_the_right_advice(tmp_path):

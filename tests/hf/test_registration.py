@@ -1,5 +1,6 @@
 """What the plugin changes in `datasets`, and when. A change upstream that concerns the hooks fails here."""
 
+import dataclasses
 import inspect
 import json
 
@@ -50,7 +51,7 @@ def overrides(ours, stock):
         for cls in own_classes
         for name, method in vars(cls).items()
         if inspect.isfunction(method) and inspect.isfunction(getattr(stock, name, None))
-        if method.__code__.co_filename.endswith(".py")  # not what @dataclass writes
+        if not (dataclasses.is_dataclass(cls) and name.startswith("__"))
     ]
 
 

@@ -12,36 +12,44 @@ from hf_shardsafe.errors import ShardError
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
+#: The wire format of both messages, flattened: map entries are read as plain lists, which is cheaper.
+#: Each field is "TYPE NAME", after a star if it repeats. Fields are numbered from 1.
+_MESSAGES = {
+    "Bytes": ["*bytes value"],
+    "Floats": ["*float value"],
+    "Ints": ["*int64 value"],
+    "Feature": ["Bytes bytes_list", "Floats float_list", "Ints int64_list"],
+    "Named": ["string key", "Feature value"],
+    "Context": ["*Named entries"],
+    "Steps": ["*Feature steps"],
+    "NamedSteps": ["string key", "Steps value"],
+    "Sequences": ["*NamedSteps entries"],
+    "Example": ["Context context", "Sequences sequences"],
+}
+_SCALARS = {
+    "bytes": _Field.TYPE_BYTES,
+    "float": _Field.TYPE_FLOAT,
+    "int64": _Field.TYPE_INT64,
+    "string": _Field.TYPE_STRING,
+}
+_LONGEST_EMPTY_EXAMPLE = 4
+_OTHER_MESSAGE = "it is not an Example or SequenceExample message."
+
 
 def _message_class() -> Any:
-    """The wire format of both messages, flattened: map entries are read as plain lists, which is cheaper."""
-    scalars = {"bytes": _Field.TYPE_BYTES, "float": _Field.TYPE_FLOAT, "int64": _Field.TYPE_INT64}
-    scalars["string"] = _Field.TYPE_STRING
-    messages = {
-        "Bytes": ["*bytes value"],
-        "Floats": ["*float value"],
-        "Ints": ["*int64 value"],
-        "Feature": ["Bytes bytes_list", "Floats float_list", "Ints int64_list"],
-        "Named": ["string key", "Feature value"],
-        "Context": ["*Named entries"],
-        "Steps": ["*Feature steps"],
-        "NamedSteps": ["string key", "Steps value"],
-        "Sequences": ["*NamedSteps entries"],
-        "Example": ["Context context", "Sequences sequences"],
-    }
     schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, members in messages.items():
+    for name, members in _MESSAGES.items():
         message = schema.message_type.add(name=name)
         for number, member in enumerate(members, 1):
-            kind, label = member.lstrip("*").split()
-            field = message.field.add(name=label, number=number, type=scalars.get(kind, _Field.TYPE_MESSAGE))
-            field.label = _Field.LABEL_REPEATED if member[0] == "*" else _Field.LABEL_OPTIONAL
-            if kind not in scalars:
+            kind, field_name = member.lstrip("*").split()
+            field = message.field.add(name=field_name, number=number, type=_SCALARS.get(kind, _Field.TYPE_MESSAGE))
+            field.label = _Field.LABEL_REPEATED if member.startswith("*") else _Field.LABEL_OPTIONAL
+            if kind not in _SCALARS:
                 field.type_name = f".{kind}"
-            if name == "Feature":
-                field.oneof_index = 0
-        if name == "Feature":
+        if name == "Feature":  # it holds one of its three lists
             message.oneof_decl.add(name="kind")
+            for field in message.field:
+                field.oneof_index = 0
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)  # type: ignore[no-untyped-call,unused-ignore]
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))  # type: ignore[no-untyped-call,unused-ignore]
@@ -64,13 +72,13 @@ def parse_example(data: bytes) -> dict[str, Any]:
     try:
         message = _parse(data)
     except DecodeError:
-        raise ShardError("it is not an Example or SequenceExample message.") from None
+        raise ShardError(_OTHER_MESSAGE) from None
     row = {entry.key: _values(entry.value) for entry in message.context.entries}
     if message.HasField("sequences"):
         context = set(row)
         for entry in message.sequences.entries:
             name = f"feature_lists.{entry.key}" if entry.key in context else entry.key
             row[name] = [_values(step) for step in entry.value.steps]
-    if not row and len(data) > 4:
-        raise ShardError("it is not an Example or SequenceExample message.")
+    if not row and len(data) > _LONGEST_EMPTY_EXAMPLE:
+        raise ShardError(_OTHER_MESSAGE)
     return row

@@ -37,27 +37,40 @@ def words_of(data: bytes) -> NDArray[np.uint32]:
 
 def _varints(words: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The varint at the start of each word, and a mask of its bytes. Each must end within its word."""
-    mask = ~words & 0x80808080
+    mask = ~words & 0x80808080  # a clear top bit marks a varint's last byte
     _require(mask.all())
-    mask ^= mask - 1
+    mask ^= mask - 1  # all bits up to the first such mark
     words = words & mask & 0x7F7F7F7F
+    # Close the gaps between the groups of 7 bits: first within each pair of bytes, then between the pairs.
     words -= (words & 0x7F007F00) >> 1
     words -= (words >> 16) * 0xC000
     return words, mask
 
 
 class _Cursor:
+    """Reads the same field of many messages at once. `at` holds an offset for each."""
+
     def __init__(self, data: bytes) -> None:
-        self.data, self._bytes, self._words = data, np.frombuffer(data, np.uint8), words_of(data)
+        self.data = data
+        self._bytes = np.frombuffer(data, np.uint8)
+        self._words = words_of(data)
 
     def field(self, at: Integers, tag: int, end: Integers | None = None) -> tuple[Integers, Integers]:
         """Where the content of the field at each offset starts and stops. With `end`, it must reach just there."""
         _require(at.max() + 1 < len(self._words) and (self._bytes[at] == tag).all())
         lengths, mask = _varints(self._words[at + 1])
-        start = at + 2 + (mask > 0xFF) + (mask > 0xFFFF) + (mask > 0xFFFFFF)
+        start = at + 2 + (mask > 0xFF) + (mask > 0xFFFF) + (mask > 0xFFFFFF)  # past the tag, and 1 to 4 of length
         stop = start + lengths
         _require(end is None or (stop == end).all())
         return start, stop
+
+    def common_text(self, start: Integers, stop: Integers) -> str:
+        """The text that stands in each of these places."""
+        text = self.data[start[0] : stop[0]]
+        _require((stop - start == len(text)).all())
+        at_every_offset = np.ndarray(len(self.data) - len(text), f"S{len(text) or 1}", self.data, 0, (1,))
+        _require((at_every_offset[start] == text).all())
+        return text.decode()
 
     def slices(self, start: Integers, stop: Integers) -> list[bytes]:
         data = self.data
@@ -72,8 +85,11 @@ def _apart(values: NDArray[Any], edges: Integers) -> list[Any]:
 
 
 def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
-    step, arrays = max(1, _VARINT_BYTES_AT_ONCE * len(packed) // max(int(sizes.sum()), 1)), []
+    """An array for each run of packed varints."""
+    step = max(1, _VARINT_BYTES_AT_ONCE * len(packed) // max(int(sizes.sum()), 1))
+    arrays = []
     for first in range(0, len(packed), step):
+        # With a varint before the first and padding after the last, each value is the word after an end.
         joined = b"".join([b"\0", *packed[first : first + step], b"\x80\x80\x80\x80"])
         ends = (np.frombuffer(joined, np.uint8) < 128).nonzero()[0]
         edges = np.concatenate([[0], sizes[first : first + step].cumsum()])
@@ -85,9 +101,11 @@ def _integers(packed: list[bytes], sizes: Integers) -> list[Any]:
 
 
 def _column(cursor: _Cursor, start: Integers, stop: Integers) -> list[Any]:
+    """The values of one `Feature` message of each record."""
     kind = cursor.data[start[0]]
     _require(kind in (_BYTES, _FLOATS, _INTS))
-    start, stop = cursor.field(cursor.field(start, kind, stop)[0], _FIRST, stop)
+    list_start, _ = cursor.field(start, kind, stop)
+    start, stop = cursor.field(list_start, _FIRST, stop)
     packed, sizes = cursor.slices(start, stop), stop - start
     if kind == _BYTES:
         return [[value] for value in packed]
@@ -112,10 +130,7 @@ def parse_examples(data: bytes, starts: Sequence[int], stops: Sequence[int]) -> 
             _require((at <= end).all() and len(names) < _MOST_FEATURES)
             key_start, key_stop = cursor.field(entry, _FIRST)
             value = cursor.field(key_stop, _SECOND, at)
-            name = data[key_start[0] : key_stop[0]]
-            _require((key_stop - key_start == len(name)).all())
-            _require((np.ndarray(len(data) - len(name), f"S{len(name) or 1}", data, 0, (1,))[key_start] == name).all())
-            names.append(name.decode())
+            names.append(cursor.common_text(key_start, key_stop))
             columns.append(_column(cursor, *value))
         _require(names and (at == end).all())
     except (_UnusualError, UnicodeDecodeError):

@@ -84,7 +84,9 @@ class ShardBuilder(compat.Builder):
             options["data_files"] = _as_data_files(self._listed)
         self._given_features = compat.normalized(options.get("features"))
         self._card_features = None if "features" in given else (options.get("info") or self._info()).features
-        options["storage_options"] = dict(storage.storage_options)  # the stock builder writes the token into these
+        options["storage_options"] = {  # a copy two levels deep, because the stock builder writes its token there
+            name: dict(value) if isinstance(value, dict) else value for name, value in storage.storage_options.items()
+        }
         super().__init__(cache_dir, **options)
 
         self.config.check(given)
