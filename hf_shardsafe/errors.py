@@ -23,11 +23,31 @@ def printable(text: str) -> str:
 
 
 class ShardSafeError(ValueError):
-    """Base of the errors raised on purpose. The message holds the cause and the fix."""
+    """Base of the errors raised on purpose. The message holds the cause and the fix.
+
+    Example:
+        try:
+            rows = list(dataset)
+        except hf_shardsafe.ShardSafeError as error:
+            print(error)
+    """
 
 
 class ShardError(ShardSafeError):
-    """A shard, or a record in it, is damaged or past a limit. `on_error="skip"` passes over these."""
+    """A shard, or a record in it, is damaged or past a limit. `on_error="skip"` passes over these.
+
+    Args:
+        cause: What is wrong, and how to mend it.
+        shard: The shard's path or URL. It is kept without its password and query.
+        key: The record's key, if it is known.
+        offset: The byte of the shard at which the damage lies, if it is known.
+
+    Example:
+        try:
+            rows = list(dataset)
+        except hf_shardsafe.ShardError as error:
+            print(error.shard, error.key, error.offset)
+    """
 
     def __init__(self, cause: str, *, shard: str = "", key: str | None = None, offset: int | None = None) -> None:
         place = [redact(shard)] if shard else []
@@ -68,7 +88,11 @@ class JobError(ShardSafeError):
 
 
 class ShardSafeWarning(UserWarning):
-    """Category of every warning of the package."""
+    """Category of every warning of the package.
+
+    Example:
+        warnings.simplefilter("error", hf_shardsafe.ShardSafeWarning)
+    """
 
 
 def warn(message: str) -> None:
