@@ -67,8 +67,11 @@ def describe_local(path: str) -> Shard:
 
 
 class LocalFile:
-    """A mix of shuffled datasets reads thousands of blocks at a time. Once they hold a quarter of the descriptors that
-    the process may have, further ones open their file for each call."""
+    """A file on disk, read by offset.
+
+    A mix of shuffled datasets reads thousands of blocks at a time. Once they hold a quarter of the descriptors that
+    the process may have, further ones open their file for each call.
+    """
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard

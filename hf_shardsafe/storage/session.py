@@ -41,7 +41,7 @@ class Session:
     """Everything starts on first use and ends with `close`, so local reading starts no thread."""
 
     def __init__(self) -> None:
-        self._owner, self._exiting = os.getpid(), sys.is_finalizing
+        self._is_exiting = sys.is_finalizing  # module globals may be gone by the time that `close` runs
         self._stop = StopSignal()
         self._locks: dict[object, threading.Lock] = {}
         self._pools: dict[str, ThreadPoolExecutor] = {}
@@ -56,6 +56,7 @@ class Session:
         self.close()
 
     def lock(self, *key: object) -> threading.Lock:
+        """The same lock for all the threads of this pass that give the same key."""
         return self._locks.setdefault(key, threading.Lock())
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
@@ -73,6 +74,7 @@ class Session:
             return self._pools[purpose]
 
     def each(self, call: Callable[[T], R], items: Iterable[T], *, parallel: bool) -> Iterable[R]:
+        """`map`, on threads if `parallel`. The results keep their order."""
         return self.pool("each").map(call, items) if parallel else map(call, items)
 
     def run_async(self, work: Coroutine[Any, Any, T]) -> T:
@@ -106,6 +108,7 @@ class Session:
     def open(
         self, shard: Shard, storage: StorageConfig, read_ahead: ReadAhead = NO_READ_AHEAD, stop: int | None = None
     ) -> File:
+        """A file to read forward. Nothing at or past `stop` is fetched before it is asked for."""
         if shard.is_local:
             return open_local(shard)
         remote = self._cached_remote(shard, storage)
@@ -145,7 +148,7 @@ class Session:
 
     def close(self) -> None:
         # A forked copy shares its sockets with the parent. An exiting interpreter has already joined the threads.
-        if self._exiting() or self._owner != os.getpid():
+        if self._is_exiting() or self._stop.owner != os.getpid():
             return
         self._stop.stop()
         pools = list(self._pools.values())
