@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
+from typing import Any
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, StorageError, printable, redact
 
@@ -82,14 +83,21 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _s3_status(url: str, response: dict[str, Any]) -> Exception | None:
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    code = response.get("Error", {}).get("Code") or ""
+    if code == "RequestTimeout":  # which comes as a 400
+        return TransientError(code)
+    return status_error(url, status, {} if code.isdigit() else {"X-Error-Message": code}) if status else None
+
+
 def _stated_status(url: str, error: Exception) -> Exception | None:
     for wrapper in (error, error.__cause__):
         response = getattr(wrapper, "response", None)
+        if isinstance(response, dict):  # botocore
+            return _s3_status(url, response)
         if isinstance(status := getattr(response, "status_code", None), int):  # requests and httpx
             return status_error(url, status, getattr(response, "headers", {}))
-        if isinstance(response, dict) and (status := response.get("ResponseMetadata", {}).get("HTTPStatusCode")):
-            code = response.get("Error", {}).get("Code", "")  # botocore
-            return status_error(url, 408 if code == "RequestTimeout" else status, {"X-Error-Message": code})
     if type(error).__name__ == "HttpError" and isinstance(status := getattr(error, "code", None), int):  # gcsfs
         return status_error(url, status, {})
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs again

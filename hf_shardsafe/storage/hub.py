@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -67,9 +68,14 @@ def pin(url: str, storage: StorageConfig, commits: dict[tuple[str, str], str]) -
     if (key := (path.root, path.revision)) not in commits:
         options = storage.options_for("hf")
         api = HfApi(endpoint=options["endpoint"], token=options["token"])
-        commits[key] = RetryPolicy(url, storage.limits).run(
-            lambda: str(api.repo_info(path.repo, repo_type=path.kind[:-1], revision=path.revision).sha)
+        ask = partial(
+            api.repo_info,
+            path.repo,
+            repo_type=path.kind.removesuffix("s"),
+            revision=path.revision,
+            timeout=storage.limits.stall_seconds,
         )
+        commits[key] = str(RetryPolicy(url, storage.limits).run(ask).sha)
     return f"hf://{path.root}@{commits[key]}/{path.path}"
 
 

@@ -10,6 +10,7 @@ from support.shards import batches, by_rank, flat, load, numbers, write_shards
 
 from hf_shardsafe import ShardSafeError
 from hf_shardsafe.cli.main import main
+from hf_shardsafe.storage import retry
 
 COUNTS = [10] * 6
 EVERYTHING = list(range(60))
@@ -62,6 +63,17 @@ def test_a_replaced_object_is_an_error(bucket, tmp_path, count):
     bucket.upload(tmp_path / "new", bucket.prefix)
     with pytest.raises(ShardSafeError, match="replaced"):
         list(dataset.skip(8))
+
+
+@pytest.mark.filterwarnings("ignore:.*not being served")
+@pytest.mark.parametrize("bucket", [S3Mock], indirect=True)
+def test_an_outage_is_waited_out(bucket, monkeypatch):
+    monkeypatch.setattr(retry, "_LONGEST_PAUSE", 0.01)
+    options = {**bucket.options, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    dataset = load(f"{bucket.folder}/shard-000.tar", storage_options=options, index="off")
+    bucket.failures_left = 30
+    assert numbers(dataset) == list(range(10))
+    assert bucket.failures_left == 0
 
 
 @pytest.mark.parametrize("bucket", [GcsMock], indirect=True)

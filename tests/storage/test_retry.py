@@ -116,6 +116,15 @@ def test_retries_are_bounded(hub, quick_retries):
     assert hub.stats()["files"] == 4
 
 
+@pytest.mark.parametrize("kind", ["api", "resolve", "cdn"])
+def test_a_silent_hub_does_not_hang_a_load(hub, quick_retries, kind):
+    write_shards(hub.root, [2])
+    vars(hub.options).update(silent=True, error_on=kind)
+    with pytest.raises(OSError, match="giving up after 2 attempts"):
+        load(f"hf://datasets/{hub.repo}/*.tar", limits={"retries": 1, "stall_seconds": 0.2})
+    hub.options.silent = False
+
+
 def test_a_wrong_port_is_no_outage(quick_retries):
     with pytest.raises(OSError, match=r"4 attempts \(connection refused\)"):
         load(f"http://127.0.0.1:{free_port()}/a.tar")

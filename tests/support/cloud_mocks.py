@@ -35,11 +35,15 @@ class _Bucket:
 
     def __init__(self):
         self.may_list = True
+        self.failures_left = 0
         self.requests = Counter()
 
     def __call__(self, environ, start_response):
         request = Request(environ)
         self.requests[kind := self.kind_of(request)] += 1
+        if self.failures_left > 0:
+            self.failures_left -= 1
+            return Response(status=503)(environ, start_response)
         response = self.answer(request)
         if not self.may_list and (kind == "list" or response.status_code == 404):
             response = Response(self.DENIED, 403)
