@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from support.shard_cases import pack
 from support.shards import by_rank, flat, load, members_of, numbers
 
+import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
+from hf_shardsafe.cli.main import main
 from hf_shardsafe.storage.joined import open_local
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.local import describe_local
-from hf_shardsafe.storage.part_names import advice_on_parts, is_part
+from hf_shardsafe.storage.part_names import is_part
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 EVERYTHING = list(range(30))
@@ -104,12 +106,31 @@ def test_a_missing_part_is_named(tmp_path, names, missing, size):
         load(tmp_path / "*")
 
 
-def test_advice_names_the_part_that_would_come_next(tmp_path):
-    split(tmp_path, archive()[:20_000], ["x.tar.ay", "x.tar.az"])
-    parts = tuple(describe_local(str(path)) for path in sorted(tmp_path.iterdir()))
-    assert "is x.tar.ba missing" in advice_on_parts(Shard("x.tar", parts=parts))
-    assert "'x.tar.*'" in advice_on_parts(parts[0])
-    assert "`cat`" in advice_on_parts(Shard("chunk_1"))
+@pytest.mark.parametrize(
+    ("whole", "size"), [("x.tar", 5000), ("x.tar", 5 * 3584), ("x.tar.gz", 5000)], ids=["inside", "between", "gzip"]
+)
+def test_a_missing_last_part_is_named(tmp_path, whole, size):
+    data = gzip.compress(archive()) if whole.endswith("gz") else archive()
+    split(tmp_path, data[: 2 * size], [f"{whole}.aa", f"{whole}.ab"])
+    with pytest.raises(ShardSafeError, match=f"is {whole}.ac missing"):
+        list(load(tmp_path / "*"))
+
+
+@pytest.mark.parametrize(("name", "advice"), [("x.tar.aa", r"'x\.tar\.\*'"), ("chunk_1", "`cat`")])
+def test_a_lone_part_gets_advice(tmp_path, name, advice):
+    (tmp_path / name).write_bytes(archive()[:5000])
+    with pytest.raises(ShardSafeError, match=advice):
+        list(load(tmp_path / name))
+
+
+def test_a_repo_of_parts_is_indexed_and_verified(hub, scans):
+    split(hub.root, archive(), ["x.tar.aa", "x.tar.ab"])
+    assert main(["index", str(hub.root)]) == main(["verify", str(hub.root)]) == 0
+    scans.clear()
+    for source in (str(hub.root), hub.repo):
+        dataset = hf_shardsafe.load_dataset(source, split="train", streaming=True)
+        assert (len(dataset), numbers(dataset.skip(20))) == (30, EVERYTHING[20:])
+    assert scans == []
 
 
 def test_a_joined_copy_beside_its_parts_is_read_once(tmp_path):
