@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import data
@@ -42,6 +43,7 @@ def run(root):
                 hub.reset()
                 command = [sys.executable, "-c", CONSUMER.replace("RATE", str(RATE))]
                 environment = {**os.environ, **hub.env, "HF_HUB_OFFLINE": "0"}
+                environment["TMPDIR"] = tempfile.mkdtemp(dir=root)  # so that no run finds the links of the last
                 count, rate = json.loads(subprocess.check_output(command, env=environment, timeout=300))
                 if count != RECORDS:
                     raise SystemExit("Records were lost.")
