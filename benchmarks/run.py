@@ -12,7 +12,18 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-SECTIONS = ["reading", "decoding", "transforms", "starting", "memory", "shuffling", "planning", "remote", "tfrecords"]
+SECTIONS = [
+    "reading",
+    "decoding",
+    "photos",
+    "transforms",
+    "starting",
+    "memory",
+    "shuffling",
+    "planning",
+    "remote",
+    "tfrecords",
+]
 
 
 def main() -> None:

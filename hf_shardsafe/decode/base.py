@@ -20,7 +20,7 @@ from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import Once, ShardError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.pipeline.node import RowOp
+from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 RowMaker = Callable[[Record], Row]

@@ -11,7 +11,7 @@ import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.tables import Row, table_maker
-from hf_shardsafe.pipeline.rows import to_columns
+from hf_shardsafe.pipeline.batch import to_columns
 
 _AS_THEY_ARE: frozenset[type] = frozenset({str, bytes, type(None)})
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)  # what the stock conversion makes of all numbers

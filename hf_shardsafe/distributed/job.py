@@ -1,54 +1,49 @@
-"""The distributed job that this process belongs to, and notes that its ranks leave for each other.
-
-Everything goes through the process group's store. That runs on the CPU beside any backend, needs no
-collective call, and so cannot hang a job in which only some ranks take part.
-"""
+"""The distributed job that this process belongs to."""
 
 from __future__ import annotations
 
 import os
-import sys
-import time
+import uuid
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from hf_shardsafe.errors import JobError
+from hf_shardsafe.distributed import torch_group
+from hf_shardsafe.distributed.store import JobStore as JobStore
+from hf_shardsafe.distributed.store import Store
+from hf_shardsafe.distributed.torch_group import worker as worker
+from hf_shardsafe.errors import JobError, ShardSafeError
 
-T = TypeVar("T")
+#: Tells this process from an earlier one of the same rank, and from a replica.
+PROCESS_ID = uuid.uuid4().hex[:12]
 
-_LONGEST_VALUE = 4 << 20
 _ordinals: Counter[object] = Counter()
-_inherited_group = False
 
 
-def _distributed() -> Any:
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
+class RankInfo(NamedTuple):
+    rank: int
+    world_size: int
+
+    def nest(self, inner: RankInfo) -> RankInfo:
+        """Node 1 of 2, then local rank 3 of 8, is rank 11 of 16."""
+        return RankInfo(self.rank * inner.world_size + inner.rank, self.world_size * inner.world_size)
 
 
-def _note_fork() -> None:
-    global _inherited_group
-    _inherited_group = _distributed() is not None
+UNSPLIT = RankInfo(0, 1)
 
 
-os.register_at_fork(after_in_child=_note_fork)
+def checked_split(rank: int, world_size: int) -> RankInfo:
+    if not 0 <= rank < world_size:
+        raise ShardSafeError(f"The rank or index must be from 0 to {world_size} - 1, not {rank}.")
+    return RankInfo(int(rank), int(world_size))
 
 
-def worker() -> tuple[int, int]:
-    """This DataLoader worker's number, and how many there are."""
-    data = sys.modules.get("torch.utils.data")
-    info = data.get_worker_info() if data else None
-    return (info.id, info.num_workers) if info else (0, 1)
-
-
-def live() -> tuple[int, int]:
-    """Rank and world size, from the process group or else the launcher's environment."""
-    if group := _distributed():
-        return group.get_rank(), group.get_world_size()
+def live() -> RankInfo:
+    """From the process group, or else from the launcher's environment."""
+    if found := torch_group.rank_and_world_size():
+        return RankInfo(*found)
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(world_size)) if rank.isdigit() and world_size.isdigit() else (0, 1)
+    return RankInfo(int(rank), int(world_size)) if rank.isdigit() and world_size.isdigit() else UNSPLIT
 
 
 def next_ordinal(*kind: object) -> int:
@@ -57,88 +52,67 @@ def next_ordinal(*kind: object) -> int:
     return _ordinals[kind] - 1
 
 
-def poll(look: Callable[[], T | None], seconds: float) -> T | None:
-    """The store's own waiting would block other threads' use of it, and cannot watch two keys."""
-    deadline, pause = time.monotonic() + seconds, 0.0002
-    while (found := look()) is None and time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
-    return found
+def current_attempt(store: JobStore, rank: int, process_id: str) -> int:
+    """A number that the live ranks share, and that no earlier attempt of a restarted job had.
+
+    torchrun keeps one store across restarts, and each of its agents counts restarts on its own. So every process takes
+    its rank's seat in the latest attempt. One that finds a predecessor there begins the next.
+    """
+    attempt = int(store.settle("attempt", "0"))
+    while store.settle(f"{attempt}/seat/{rank}", process_id) != process_id:
+        attempt = int(store.settle("attempt", str(attempt + 1), expected=str(attempt)))
+    return attempt
 
 
-@dataclass(frozen=True)
-class JobStore:
-    store: Any
-    prefix: str
+@dataclass
+class _Connection:
+    """`root` is None for a store that does not work."""
 
-    def under(self, *names: object) -> JobStore:
-        return JobStore(self.store, "/".join([self.prefix, *map(str, names)]))
-
-    def _call(self, method: str, name: object, *values: object) -> Any:
-        key = f"{self.prefix}/{name}"
-        try:
-            return getattr(self.store, method)([key] if method == "check" else key, *values)
-        except RuntimeError as error:
-            raise JobError("The job's store is gone: the rank or the launcher that held it has ended.") from error
-
-    def put(self, name: object, value: bytes) -> None:
-        pieces = [value[at : at + _LONGEST_VALUE] for at in range(0, len(value), _LONGEST_VALUE)] or [b""]
-        for number, piece in enumerate(pieces[1:], 1):
-            self._call("set", f"{name}+{number}", piece)
-        self._call("set", name, b"%d:%s" % (len(pieces), pieces[0]))
-
-    def peek(self, name: object) -> bytes | None:
-        if not self._call("check", name):
-            return None
-        count, _, first = self._call("get", name).partition(b":")
-        return b"".join([first, *(self._call("get", f"{name}+{number}") for number in range(1, int(count)))])
-
-    def wait(self, name: object, seconds: float) -> bytes | None:
-        return poll(lambda: self.peek(name), seconds)
-
-    def settle(self, name: object, value: str) -> str:
-        """The value of whichever rank came first."""
-        return str(self._call("compare_set", name, "", value).decode())
-
-    def first_to(self, name: object) -> bool:
-        return bool(self._call("add", name, 1) == 1)
-
-    def append(self, name: object, line: bytes) -> None:
-        self._call("append", name, line + b"\n")
-
-    def lines(self, name: object) -> list[bytes]:
-        """Only after `append`, since reading a key that is not there would block."""
-        return list(self._call("get", name).splitlines())
-
-    def erase(self, name: object) -> None:
-        self._call("delete_key", name)
+    group_store: Store  # where rank 0 is the server, this keeps it running
+    root: JobStore | None
 
 
-def board() -> JobStore | None:
-    """None outside a job of several ranks, and in a forked process, which shares its parent's socket."""
-    group = _distributed()
-    if group is None or _inherited_group or group.get_world_size() == 1:
+_connections: list[_Connection] = []
+
+
+def _connect(group_store: Store) -> _Connection:
+    own = torch_group.own_connection(group_store)
+    root = JobStore(own or group_store, f"hf_shardsafe/{live().world_size}", may_block=own is not None)
+    try:
+        root.has("attempt")
+    except JobError:
+        return _Connection(group_store, None)
+    return _Connection(group_store, root)
+
+
+def job_store() -> JobStore | None:
+    """This attempt's part of the process group's store. None where there is no other rank to reach through one."""
+    group_store = torch_group.default_store()
+    if group_store is None:
         return None
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return JobStore(group.distributed_c10d._get_default_store(), f"hf_shardsafe/{attempt}")
+    if not _connections or _connections[0].group_store is not group_store:
+        _connections[:] = [_connect(group_store)]
+    root = _connections[0].root
+    return root and root.under(current_attempt(root, live().rank, PROCESS_ID))
 
 
 @dataclass(frozen=True)
 class SharedWork:
     """An `index.catalog.SharedScan`. A rank only waits for work that another has already begun."""
 
-    board: JobStore
+    store: JobStore
     seconds: float
 
     @classmethod
     def of_this_job(cls, seconds: float) -> SharedWork | None:
-        return cls(found.under("index"), seconds) if (found := board()) else None
+        store = job_store()
+        return cls(store.under("index"), seconds) if store else None
 
     def claim(self, name: str) -> bool:
-        return self.board.first_to(f"claim/{name}")
+        return self.store.first_to(f"claim/{name}")
 
     def publish(self, name: str, value: bytes) -> None:
-        self.board.put(f"done/{name}", value)
+        self.store.put(f"done/{name}", value)
 
     def collect(self, name: str) -> bytes | None:
-        return self.board.wait(f"done/{name}", self.seconds) or None
+        return self.store.wait(f"done/{name}", self.seconds) or None

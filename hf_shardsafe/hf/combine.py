@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import isclose
 from typing import Any
@@ -10,19 +11,39 @@ from typing import Any
 import datasets
 
 from hf_shardsafe import compat
-from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.errors import ShardSafeError, warn
+from hf_shardsafe.hf.dataset.decoders import is_untouched, selects_fields, with_decoders
 from hf_shardsafe.hf.dataset.functions import Fill
+from hf_shardsafe.hf.dataset.iteration import ALIVE
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, seeded, spec_of
-from hf_shardsafe.pipeline import compose
+from hf_shardsafe.pipeline.concat import Concat
+from hf_shardsafe.pipeline.map import mapped
+from hf_shardsafe.pipeline.mix import Mix
 from hf_shardsafe.pipeline.node import Node
 
 
-def split_by_node(dataset: Any, rank: int, world_size: int, **stock_options: Any) -> Any:
-    """A split by record has the merits of both stock strategies, so it serves for either."""
+def split_by_node(dataset: Any, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
     if not isinstance(dataset, StreamingDataset):
-        return compat.STOCK["split"](dataset, rank=rank, world_size=world_size, **stock_options)
+        return compat.STOCK["split"](dataset, rank, world_size, *args, **options)
+    options.pop("strategy", None)  # a split by record has the merits of both stock strategies
+    if _mention_unknown("split_dataset_by_node", args, options):
+        return compat.STOCK["split"](*_as_stock([dataset]), rank, world_size, *args, **options)
     return dataset.derived(spec_of(dataset, "split").split_again(rank, world_size))
+
+
+def _mention_unknown(function: str, args: Sequence[object], options: Mapping[str, object]) -> bool:
+    """Whether a later release of `datasets` has passed an argument that only the stock function can honour."""
+    if args or options:
+        warn(
+            f"hf_shardsafe does not know the argument(s) {list(options) or len(args)} of {function}, so it gives a "
+            "stock dataset. Equal steps and exact resuming end there. A newer hf_shardsafe may know them."
+        )
+    return bool(args or options)
+
+
+def _all_ours(parts: Sequence[object]) -> bool:
+    return all(isinstance(part, StreamingDataset) for part in parts)
 
 
 def _as_stock(parts: Sequence[Any]) -> list[Any]:
@@ -41,10 +62,12 @@ def _united(one: Any, other: Any, column: str) -> Any:
     )
 
 
-def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], Node], info: Any, split: Any) -> Any:
+def _combined(
+    parts: Sequence[StreamingDataset], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any
+) -> Any:
     specs = [spec_of(part, "combine") for part in parts]
     if len({spec.whole_split for spec in specs}) > 1:
-        found = [spec.whole_split for spec in specs]
+        found = [tuple(spec.whole_split) for spec in specs]
         raise ShardSafeError(f"Datasets must be split by node alike before they are combined, but have {found}.")
     if len({spec.split for spec in specs}) > 1:
         specs = [spec.bound() for spec in specs]
@@ -57,14 +80,14 @@ def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], No
     def filled(spec: DatasetSpec) -> Node:
         if spec.features is not None and spec.features.keys() == united.keys():
             return spec.node
-        if spec.untouched and not spec.selects:
-            return spec.redecoded(lambda op: replace(op, features=united)).node
-        return compose.mapped(spec.node, Fill(tuple(united)))
+        if is_untouched(spec.node) and not selects_fields(spec.node):
+            return with_decoders(spec.node, lambda op: replace(op, features=united))
+        return mapped(spec.node, Fill(tuple(united)))
 
     first = specs[0]
     spec = replace(
         first.with_features(united) if united else first,
-        node=join(list(map(filled, specs))),
+        node=join(tuple(map(filled, specs))),
         format=first.format if len({spec.format for spec in specs}) == 1 else None,
         asked_remainder=next((spec.asked_remainder for spec in specs if spec.asked_remainder), None),
         batch_size=next((spec.batch_size for spec in specs if spec.batch_size), None),
@@ -75,33 +98,49 @@ def _combined(parts: Sequence[StreamingDataset], join: Callable[[list[Node]], No
     return StreamingDataset(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
 
 
-def concatenate(dsets: Sequence[Any], info: Any = None, split: Any = None, axis: int = 0) -> Any:
-    if axis or not all(isinstance(part, StreamingDataset) for part in dsets):
-        return compat.STOCK["concatenate"](_as_stock(dsets), info=info, split=split, axis=axis)
-    return _combined(dsets, compose.concatenated, info, split)
+def concatenate(
+    dsets: Sequence[Any], info: Any = None, split: Any = None, axis: int = 0, *args: Any, **options: Any
+) -> Any:
+    if axis or not _all_ours(dsets) or _mention_unknown("concatenate_datasets", args, options):
+        return compat.STOCK["concatenate"](_as_stock(dsets), info, split, axis, *args, **options)
+    return _combined(dsets, Concat, info, split)
 
 
 def interleave(
-    parts: Sequence[Any],
+    datasets: Sequence[Any],
     probabilities: Sequence[float] | None = None,
     seed: Any = None,
     info: Any = None,
     split: Any = None,
     stopping_strategy: str = "first_exhausted",
+    *args: Any,
+    **options: Any,
 ) -> Any:
-    if not all(isinstance(part, StreamingDataset) for part in parts):
-        options = {"info": info, "split": split, "stopping_strategy": stopping_strategy}
-        return compat.STOCK["interleave"](_as_stock(parts), probabilities, seed, **options)
+    if not _all_ours(datasets) or _mention_unknown("interleave_datasets", args, options):
+        known = probabilities, seed, info, split, stopping_strategy
+        return compat.STOCK["interleave"](_as_stock(datasets), *known, *args, **options)
     weights = None if probabilities is None else tuple(map(float, probabilities))
     if weights is not None and (
-        len(weights) != len(parts) or min(weights) < 0 or not isclose(sum(weights), 1, abs_tol=1e-6)
+        len(weights) != len(datasets) or min(weights) < 0 or not isclose(sum(weights), 1, abs_tol=1e-6)
     ):
         raise ShardSafeError(f"probabilities must be one number for each dataset and sum to 1, not {probabilities}.")
     draws = seeded(seed, None, 1) if weights else None
-    return _combined(parts, lambda nodes: compose.interleaved(nodes, weights, stopping_strategy, draws), info, split)
+    return _combined(datasets, lambda nodes: Mix(nodes, weights, stopping_strategy, shuffle=draws), info, split)
+
+
+HOOKS: dict[str, Callable[..., Any]] = {"split": split_by_node, "interleave": interleave, "concatenate": concatenate}
 
 
 def install() -> None:
-    """These only act on our datasets, so they are put in place whenever one is made."""
-    for purpose, hook in (("split", split_by_node), ("interleave", interleave), ("concatenate", concatenate)):
+    """These only act on our datasets, so they are put in place whenever one is made or unpickled."""
+    for purpose, hook in HOOKS.items():
         setattr(*compat.HOOKS[purpose], hook)
+
+
+def uninstall_if_unused() -> None:
+    """While one of our datasets is alive, the stock functions would split it by their own rule, unevenly."""
+    if ALIVE:
+        gc.collect()
+    if not ALIVE:
+        for purpose in HOOKS:
+            setattr(*compat.HOOKS[purpose], compat.STOCK[purpose])

@@ -1,18 +1,23 @@
-"""Which part of a dataset a loader reads, and how it reaches the loaders of the other ranks."""
+"""Which part of a dataset a loader reads: from its arguments, a process group or the launcher."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from hf_shardsafe.distributed import job
+from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
+from hf_shardsafe.distributed.store import JobStore, poll
 from hf_shardsafe.errors import JobError
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec, RankInfo, checked_split, nested
-from hf_shardsafe.hf.ranks import confirm_same_data, deciding_seeds, raise_conflict
-from hf_shardsafe.pipeline.indexed_shards import catalogs
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.hf.ranks import send_pending
+from hf_shardsafe.loading.consistency import confirm_same_data, raise_conflict, selecting_seeds
+from hf_shardsafe.loading.workload import Channel, Workload
+from hf_shardsafe.pipeline.node import catalogs
 from hf_shardsafe.plan.hashing import digest
 
 
@@ -21,75 +26,127 @@ def _means_nesting(have: RankInfo, asked: RankInfo, seconds: float) -> bool:
 
     On a job of just that product's size the first and last rank cannot tell, but rank 1 always can.
     """
-    live, board = job.live(), job.board()
-    if have[1] != asked[1] or have[1] * asked[1] != live[1] or board is None:
+    live, store = job.live(), job.job_store()
+    if have.world_size != asked.world_size or have.world_size * asked.world_size != live.world_size or store is None:
         return have != asked
     name = f"nesting/{job.next_ordinal('nesting')}"
-    if live[0] == 1:
-        board.put(name, b"%d" % (have != asked))
-    if have != asked or nested(have, asked) != live:
+    if live.rank == 1:
+        store.put(name, b"%d" % (have != asked))
+    if have != asked or have.nest(asked) != live:
         return have != asked
-    if (verdict := board.wait(name, seconds)) is None:
+    if (verdict := store.wait(name, seconds)) is None:
         raise JobError("The dataset is already split. Give the loader the whole dataset, with its final rank.")
     return verdict == b"1"
 
 
-@dataclass(frozen=True)
+def _check_job(store: JobStore) -> None:
+    now = job.job_store()
+    if now and now.prefix != store.prefix:
+        raise JobError("The job was restarted, and this process joined the attempt before. Start the job again.")
+    raise_conflict(store)
+
+
 class RankAssignment:
-    """`spec` carries the loader's split. `channel` is None where there is no one to talk to."""
+    """Is made again if the process group starts later, as it does under Lightning and Trainer."""
 
-    spec: DatasetSpec
-    channel: job.JobStore | None
-    seconds: float
+    def __init__(self, spec: DatasetSpec, explicit: RankInfo | None, group: Any) -> None:
+        self._given, self._explicit, self._group = spec, explicit, group
+        self._assign()
 
-    @classmethod
-    def take(cls, spec: DatasetSpec, explicit: RankInfo | None, group: Any) -> RankAssignment:
-        members = None if group is None else dist.get_process_group_ranks(group)
-        asked = (explicit or job.live()) if group is None else checked_split(dist.get_rank(group), len(members or ()))
-        sources, have = catalogs(spec.node), spec.whole_split
-        seconds = max(catalog.storage.limits.wait_seconds for catalog in sources)
-        stated = explicit is not None or group is not None
-        if not stated and UNSPLIT not in (have, asked) and have != asked:
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "latest": replace(self.latest, channel=None), "_circumstances": None}
+
+    @property
+    def own_seeds(self) -> list[int]:
+        return self._given.node.seeds()
+
+    @property
+    def _seconds(self) -> float:
+        return max(catalog.storage.limits.wait_seconds for catalog in catalogs(self._given.node))
+
+    def _assign(self) -> None:
+        store = job.job_store()
+        self._circumstances: object = job.live(), store and store.prefix
+        self._seeds_are_common = False
+        members = None if self._group is None else dist.get_process_group_ranks(self._group)
+        spec = self._split(members)
+        self._use(spec, self._channel(spec, store, members) if store else None)
+
+    def _use(self, spec: DatasetSpec, channel: Channel | None) -> None:
+        self._spec = spec
+        node = spec.decoded_for(spec.output_format).node
+        self.latest = Workload(node, spec.split, spec.built_in, spec.remainder, channel)
+
+    def _split(self, members: list[int] | None) -> DatasetSpec:
+        asked = checked_split(dist.get_rank(self._group), len(members)) if members else self._explicit or job.live()
+        have, is_stated = self._given.whole_split, bool(members or self._explicit)
+        if not is_stated and UNSPLIT not in (have, asked) and have != asked:
             raise JobError(
-                f"The dataset is already split as rank {have[0]} of {have[1]}, but this process is rank {asked[0]} of "
-                f"{asked[1]}. Give the loader the whole dataset, or pass rank= and world_size= to say what is meant."
+                f"The dataset is already split as rank {have.rank} of {have.world_size}, but this process is rank "
+                f"{asked.rank} of {asked.world_size}. Give the loader the whole dataset, or pass rank= and "
+                "world_size= to say what is meant."
             )
-        if UNSPLIT in (have, asked) or (stated and _means_nesting(have, asked, seconds)):
-            spec = spec.split_again(*asked)
-        board, world_size = job.board(), spec.whole_split[1]
-        if world_size == 1 or board is None:
-            return cls(spec, None, seconds)
-        if world_size == job.live()[1] or (members and world_size == len(members)):
-            confirm_same_data(spec.node, None if world_size == job.live()[1] else members)
-        name = digest([catalog.identity for catalog in sources], spec.node.signature(), members, world_size)
-        channel = board.under("loader", name, job.next_ordinal("loader", name))
-        if not spec.whole_split[0]:
-            channel.settle("seeds", json.dumps([shuffle.seed for shuffle in spec.node.shuffles()]))
-            channel.put("seeded", b"1")
-        return cls(spec, channel, seconds)
+        if UNSPLIT in (have, asked) or (is_stated and _means_nesting(have, asked, self._seconds)):
+            return self._given.split_again(*asked)
+        return self._given
 
-    def check(self) -> None:
-        if self.channel and (board := job.board()):
-            raise_conflict(board)
+    def _channel(self, spec: DatasetSpec, store: JobStore, members: list[int] | None) -> Channel | None:
+        (rank, world_size), job_size = spec.whole_split, job.live().world_size
+        if world_size == 1:
+            return None
+        send_pending()
+        is_just_the_group = members is not None and world_size == len(members)
+        if world_size == job_size or is_just_the_group:
+            confirm_same_data(spec.node, None if world_size == job_size else members)
+        name = digest([catalog.identity for catalog in catalogs(spec.node)], spec.node.signature(), members, world_size)
+        shared = store.under("loader", name, job.next_ordinal("loader", name))
+        if not rank and spec.node.seeds():
+            shared.settle("seeds", json.dumps(spec.node.seeds()))
+        processes = world_size if is_just_the_group else max(job_size, world_size)
+        return Channel(shared, self._seconds, processes, partial(_check_job, store))
 
-    def with_common_seeds(self) -> RankAssignment:
+    @property
+    def is_outdated(self) -> bool:
+        store = job.job_store()
+        return self._circumstances != (job.live(), store and store.prefix)
+
+    def current(self, *, common_seeds: bool = False) -> Workload:
+        if self.is_outdated:
+            self._assign()
+        if common_seeds and not self._seeds_are_common:
+            self._use(self._spec.with_seeds(self._common_seeds()), self.latest.channel)
+            self._seeds_are_common = True
+        return self.latest
+
+    def prepared(self) -> Workload:
+        if channel := self.current().channel:
+            channel.check()
+        self._spec.prepare()
+        return self.latest
+
+    def use_seeds(self, seeds: list[int]) -> None:
+        self._given = self._given.with_seeds(seeds)  # for a later assignment
+        self._use(self._spec.with_seeds(seeds), self.latest.channel)
+
+    def _common_seeds(self) -> list[int]:
         """All ranks use rank 0's seeds, so that one state describes them all."""
-        node, channel = self.spec.node, self.channel
-        shuffles = node.shuffles()
-        if not shuffles or self.spec.whole_split[1] == 1:
-            return self
+        node, channel = self._spec.node, self.latest.channel
+        if not node.seeds() or self._spec.whole_split.world_size == 1:
+            return node.seeds()
         if channel is None:
-            seeds = [shuffle.seed if shuffle.seed_is_explicit or deciding_seeds(node) else 0 for shuffle in shuffles]
-        else:
+            must_stay = bool(selecting_seeds(node))
+            return [shuffle.seed if shuffle.seed_is_explicit or must_stay else 0 for shuffle in node.shuffles()]
 
-            def look() -> bytes | None:
-                self.check()
-                return channel.peek("seeded")
+        def look() -> str | None:
+            if channel.store.has("seeds"):
+                return channel.store.settled("seeds", 0)
+            channel.check()
+            return None
 
-            if job.poll(look, self.seconds) is None:
-                raise JobError(
-                    f"Rank 0 made no loader for this dataset within {self.seconds:g} s. For a loader that one rank "
-                    "uses alone, pass rank=0, world_size=1."
-                )
-            seeds = json.loads(channel.settle("seeds", "[]"))
-        return replace(self, spec=replace(self.spec, node=node.reseeded(seeds)))
+        if (text := poll(look, channel.seconds)) is None:
+            raise JobError(
+                f"Rank 0 made no loader for this dataset within {channel.seconds:g} s. For a loader that one rank "
+                "uses alone, pass rank=0, world_size=1."
+            )
+        seeds: list[int] = json.loads(text)
+        return seeds

@@ -74,7 +74,7 @@ class TrainerMixin:
         return loader
 
     def _step_shape(self: Any) -> list[int]:
-        return [job.live()[1], self._train_batch_size, self.args.gradient_accumulation_steps]
+        return [job.live().world_size, self._train_batch_size, self.args.gradient_accumulation_steps]
 
     def _saved_position(self, path: Path) -> dict[str, Any]:
         if not path.is_file():

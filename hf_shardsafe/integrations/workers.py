@@ -1,86 +1,136 @@
-"""What runs in the workers: whole batches, each with the position after it."""
+"""Running a rank's tasks on torch's DataLoader workers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset
+from torch.utils import data
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
-from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.pipeline.node import Consumer, IndexedNode, Node
-from hf_shardsafe.pipeline.rows import chunks
-from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Topology
-from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.integrations.hand_over import HandOver
+from hf_shardsafe.loading.task import Delivery, Task, WorkerReport, read_task
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.position import dump_position, expect, load_position
+from hf_shardsafe.pipeline.streaming import Row
 
-#: The worker that made the batch, its position afterwards (None when planned), and the batch.
-Item = tuple[int, Any, Any]
+_PASSED_ON = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+)
 
 
 @dataclass(frozen=True)
-class Task:
-    """One rank's pass. `turn` is the worker whose batch comes first.
+class _Sealed:
+    """Keeps `pin_memory` from walking through a position, and turning its tuples into lists."""
 
-    A planned pass starts after `history` and `done` further steps. Any other starts at `positions`.
-    """
+    report: WorkerReport
 
-    epoch: int
-    rank: int
-    topology: Topology
-    plan: type[EpochPlan] | type[GlobalPlan] | None
-    history: tuple[tuple[Topology, int], ...] = ()
-    done: int = 0
-    positions: tuple[Any, ...] = ()
-    turn: int = 0
-
-    def from_the_start(self, epoch: int) -> Task:
-        return Task(epoch, self.rank, self.topology, self.plan)
+    def pin_memory(self) -> _Sealed:
+        return self
 
 
-class WorkerDataset(IterableDataset[Item]):
-    def __init__(
-        self, node: Node, output_format: OutputFormat, collate: Callable[[list[Any]], Any], task: Task
-    ) -> None:
-        self.node, self.task, self.seeds = node, task, node.shuffles()
-        self._output_format, self._collate = output_format, collate
-        self._later_epoch: torch.Tensor | None = None
+@dataclass(frozen=True)
+class _Single:
+    """With `batch_size=None`, torch gives `collate_fn` one row at a time."""
+
+    convert: Callable[[Row], object]
+
+    def __call__(self, rows: list[Row]) -> object:
+        return self.convert(rows[0])
+
+
+def _unchanged(item: object) -> object:
+    return item
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a worker that was forked from it
+        with suppress(OSError):
+            os.remove(path)
+
+
+class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
+    """Running workers keep their copy of this, so a further task reaches them through a file."""
+
+    def __init__(self, node: Node, output_format: OutputFormat, collate: Callable[[list[Row]], object], task: Task):
+        self.node, self._output_format, self._collate, self._task = node, output_format, collate, task
+        self._task_file: str | None = None
 
     def make_reusable(self) -> None:
-        """Persistent workers keep their copy of the feed, so later epochs reach them through shared memory."""
-        self._later_epoch = torch.tensor([0, 0]).share_memory_()  # type: ignore[no-untyped-call,unused-ignore]
+        descriptor, self._task_file = tempfile.mkstemp(prefix="hf_shardsafe-task-")
+        os.close(descriptor)
+        weakref.finalize(self, _remove, self._task_file, os.getpid())
 
-    def reuse_for(self, task: Task) -> bool:
-        if self._later_epoch is None or task != self.task.from_the_start(task.epoch):
-            return False
-        self._later_epoch.copy_(torch.tensor([1, task.epoch]))
-        return True
+    def assign(self, task: Task) -> None:
+        self._task = task
+        if self._task_file:
+            draft = Path(f"{self._task_file}.new")
+            draft.write_text(dump_position(task))
+            draft.replace(self._task_file)  # a worker that is still starting may be reading the last one
 
-    def __iter__(self) -> Iterator[Item]:
-        task = self.task
-        if self._later_epoch is not None and self._later_epoch[0]:
-            task = task.from_the_start(int(self._later_epoch[1]))
-        worker = (job.worker()[0] + task.turn) % task.topology.num_workers
-        with reading(task.epoch) as context:
-            for position, rows in self._batches(context, task, worker):
-                yield worker, position, self._collate(rows)
+    def __iter__(self) -> Generator[tuple[_Sealed, object], None, None]:
+        task = self._task
+        if self._task_file:
+            task = expect(Task, load_position(Path(self._task_file).read_text()) or ())
+        for report, rows in read_task(self.node, task, job.worker().id, self._output_format.rows):
+            yield _Sealed(report), None if report.final else self._collate(rows)
 
-    def _batches(self, context: Context, task: Task, worker: int) -> Iterator[tuple[Any, list[Any]]]:
-        node, shape = self.node, task.topology
-        if task.plan and isinstance(node, IndexedNode):
-            plan = task.plan(node.length(context.session), task.history, shape)
-            rows = self._output_format.rows(node.read(context, plan.reads(task.rank, worker, task.done)))
-            for size in plan.schedule.batch_sizes(task.rank, worker, task.done):
-                if len(batch := list(islice(rows, size))) < size:
-                    raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")
-                yield None, batch
+
+class TorchWorkers:
+    """They last for an epoch, or with `persistent_workers`, for all."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._output_format = output_format
+        self._running: tuple[WorkerDataset, data.DataLoader[Any]] | None = None
+
+    def configure(self, loader: data.DataLoader[Any]) -> None:
+        """Use its options for the workers that are started from now on."""
+        self._options = {name: getattr(loader, name) for name in _PASSED_ON}
+        collate: Any = loader.collate_fn
+        collate = collate if loader.batch_size else _Single(collate)
+        self._collate = HandOver(collate) if loader.num_workers else collate
+        self._persistent = loader.persistent_workers
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_running": None}
+
+    def run(self, node: Node, task: Task) -> Generator[Delivery, None, None]:
+        with closing(self._items(node, task)) as items:
+            for sealed, batch in items:
+                yield Delivery(sealed.report, batch)
+
+    def _items(self, node: Node, task: Task) -> Generator[tuple[_Sealed, object], None, None]:
+        if self._running and self._running[0].node is node:
+            dataset, loader = self._running
+            dataset.assign(task)
+            yield from loader
             return
-        consumer = Consumer(task.rank, shape.world_size, worker, shape.num_workers, shape.batch_size)
-        stream = node.stream(context, consumer, task.positions[worker] if task.positions else None)
-        for batch in chunks(self._output_format.rows(stream.rows), shape.batch_size):
-            if len(batch) == shape.batch_size or not shape.drop_last:
-                yield stream.position(), batch
+        dataset = WorkerDataset(node, self._output_format, self._collate, task)
+        if not self._options["num_workers"] and not self._options["pin_memory"]:
+            yield from dataset  # directly, so that leaving the loop closes its files at once
+            return
+        # Rebalancing gives the workers new tasks within an epoch.
+        reusable = bool(self._options["num_workers"]) and (self._persistent or task.order == "agreed")
+        loader = data.DataLoader(dataset, None, collate_fn=_unchanged, persistent_workers=reusable, **self._options)
+        if reusable:
+            dataset.make_reusable()
+            dataset.assign(task)
+            self._running = dataset, loader
+        yield from loader
+
+    def rest(self) -> None:
+        if not self._persistent:
+            self._running = None

@@ -1,57 +1,127 @@
-"""The part of a saved position that says what it is a position in. docs/formats.md describes the rest."""
+"""The part of a saved state that says what it is a position in. docs/formats.md describes the rest.
+
+Every state of a kind has the same keys, and no list in it holds a dict. `torch.distributed.checkpoint` flattens dicts,
+and only loads the keys that it finds in a fresh state.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hf_shardsafe.errors import StateError, printable
-from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.loading.data_marks import marks_of, what_changed
+from hf_shardsafe.pipeline.node import Node, Source, catalogs
+from hf_shardsafe.pipeline.version_1 import under_version_1_rules
 from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.reader.version_1 import as_version_1
 
-STATE_VERSION = 1
+#: What `state_dict()` returns. It comes back from a file, so nothing is known of its values.
+State = dict[str, Any]
+
+STATE_VERSION = 2
+
+logger = logging.getLogger("hf_shardsafe")
 
 
 def refusal(what: str, saved: object, current: object, fix: str) -> StateError:
     return StateError(printable(f"Cannot resume: the state has {what} {saved!r}, but this run has {current!r}. {fix}"))
 
 
-def describe(node: Node, kind: str) -> dict[str, Any]:
+def _data(node: Node) -> str:
     sources = catalogs(node)
-    sizes = [catalog.listed_bytes for catalog in sources]
+    return f"{sum(len(catalog.shards) for catalog in sources)} shards, {digest([c.identity for c in sources])}"
+
+
+def _total_bytes(node: Node) -> int | None:
+    sizes = [catalog.listed_bytes for catalog in catalogs(node)]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def describe(node: Node, kind: str) -> State:
+    for catalog in catalogs(node):
+        if catalog.wrong_count:  # a position past that shard would resume at another record
+            raise StateError(catalog.wrong_count)
     return {
         "version": STATE_VERSION,
         "kind": kind,
-        "data": f"{sum(len(catalog.shards) for catalog in sources)} shards, {digest([c.identity for c in sources])}",
-        "bytes": None if None in sizes else sum(filter(None, sizes)),
+        "data": _data(node),
+        "shards": [marks_of(catalog) for catalog in catalogs(node)],
         "steps": node.signature(),
-        "seeds": [shuffle.seed for shuffle in node.shuffles()],
+        "seeds": node.seeds(),
     }
 
 
-def check(state: Any, node: Node, kind: str, *needed: str) -> list[int]:
-    """Refuse a state from elsewhere. Returns its seeds, which stand in for any that the user left open."""
-    current = describe(node, kind)
+def check_kind(state: object, kind: str, needed: Mapping[int, Sequence[str]]) -> State:
+    """`needed` has the kind's own keys in each version."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"Cannot resume: this is not a state from the state_dict() of an hf_shardsafe {kind}.")
-    if state["version"] != STATE_VERSION:
+    if state["version"] not in (1, STATE_VERSION):
         raise refusal("format version", state["version"], STATE_VERSION, "Upgrade hf_shardsafe.")
     if state.get("kind") != kind:
         raise refusal("kind", state.get("kind"), kind, "Load a state into the kind of object that saved it.")
-    if missing := [name for name in (*current, *needed) if name not in state]:
+    common = ("data", "bytes" if state["version"] == 1 else "shards", "steps", "seeds")
+    if missing := [name for name in (*common, *needed[state["version"]]) if name not in state]:
         raise StateError(f"Cannot resume: the state lacks {missing}. Pass it on as state_dict() returned it.")
+    return dict(state)
+
+
+def _data_refusal(state: State, node: Node) -> StateError | None:
     same_files = "Use the same files in the same order, or start the epoch without this state."
-    if state["data"] != current["data"]:
-        raise refusal("the data", state["data"], current["data"], same_files)
-    if None not in (state["bytes"], current["bytes"]) and state["bytes"] != current["bytes"]:
-        raise refusal("a data size of", state["bytes"], current["bytes"], same_files)
-    if state["steps"] != current["steps"]:
-        fix = 'Apply the same steps. "bytes" means that no index was used, as with index="off".'
-        raise refusal("the steps", state["steps"], current["steps"], fix)
-    seeds, shuffles = list(state["seeds"]), node.shuffles()
-    if len(seeds) != len(shuffles) or any(
-        s.seed_is_explicit and s.seed != seed for s, seed in zip(shuffles, seeds, strict=True)
-    ):
-        raise refusal("the seeds", seeds, current["seeds"], "Shuffle with the seed of the run that saved it.")
-    return seeds
+    sources = catalogs(node)
+    finding = None
+    if len(state.get("shards", ())) == len(sources) and state["data"].split()[0] == _data(node).split()[0]:
+        finding = next(filter(None, map(what_changed, sources, state["shards"])), None)
+    if state["data"] != _data(node):
+        return refusal("the data", state["data"], _data(node), f"{finding}. {same_files}" if finding else same_files)
+    if finding:
+        return StateError(printable(f"Cannot resume: since the state was saved, {finding}. {same_files}"))
+    if None not in (state.get("bytes"), _total_bytes(node)) and state["bytes"] != _total_bytes(node):
+        return refusal("a data size of", state["bytes"], _total_bytes(node), same_files)
+    return None
+
+
+def check_pipeline(state: State, node: Node, *, epoch_is_over: bool) -> bool:
+    """Refuse a state from other data or steps. Between two epochs the data may change: returns whether it has not."""
+    problem = _data_refusal(state, node)
+    if problem and not epoch_is_over:
+        raise problem
+    if problem:
+        message = "The data has changed since the state was saved (%s; now %s). Its epoch was over, so it is used."
+        logger.warning(message, printable(str(state["data"])), _data(node))
+    elif state["steps"] != node.signature():
+        fix = 'Apply the same steps. "bytes" means that no index was used, and index="off" asks for that.'
+        if tied := node.tied_to_topology():
+            fix += f" After {tied}, the world size must stay."
+        raise refusal("the steps", state["steps"], node.signature(), fix)
+    return problem is None
+
+
+def checked_seeds(saved: Sequence[int], node: Node) -> list[int]:
+    """The saved seeds, which stand in for any that the user left open."""
+    shuffles = node.shuffles()
+    differ = (shuffle.seed_is_explicit and shuffle.seed != seed for shuffle, seed in zip(shuffles, saved, strict=False))
+    if len(saved) != len(shuffles) or any(differ):
+        raise refusal("the seeds", saved, node.seeds(), "Shuffle with the seed of the run that saved it.")
+    return list(saved)
+
+
+def as_version_1_read_it(node: Node, state: State) -> Node:
+    """The pipeline as it must be to finish an epoch that a state of version 1 has begun."""
+    node = under_version_1_rules(node)
+    candidate = node.map_tree(partial(_version_1_source, plain_names_only=False))
+    if state["data"] != _data(candidate):
+        fewer = node.map_tree(partial(_version_1_source, plain_names_only=True))
+        return fewer if state["data"] == _data(fewer) else candidate
+    return candidate
+
+
+def _version_1_source(node: Node, *, plain_names_only: bool) -> Node:
+    if not isinstance(node, Source):
+        return node
+    catalog = as_version_1(node.catalog, plain_names_only=plain_names_only)
+    parsing = replace(node.parsing, keep_hidden=catalog.parsing.keep_hidden, usual=catalog.parsing.usual)
+    return replace(node, catalog=catalog, parsing=parsing)

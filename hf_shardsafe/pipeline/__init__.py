@@ -1,5 +1,5 @@
-"""A dataset as a tree of steps.
+"""A dataset as a tree of steps, with one file for each operation.
 
-A `IndexedNode` has a length and can be read from any position, so it splits evenly and resumes on any topology.
-Every other `Node` can only stream each consumer's part. `compose` keeps a tree a line wherever it can.
+Every node can stream a consumer's rows from a position, which says what is unread. A node that `is_indexed` also has
+a length, and can be read at any row. docs/architecture.md shows how to add a step.
 """

@@ -1,115 +1,185 @@
-"""The records of shards that were never counted, split by bytes."""
+"""The records of shards that were never counted, divided by bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice, pairwise
-from typing import Any
+from itertools import islice
 
-from hf_shardsafe.formats.base import ParseOptions
-from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import Consumer, Node, ShuffleOptions, Stream
-from hf_shardsafe.plan.byte_ranges import ByteRange, cut_ranges, widen
+from hf_shardsafe.pipeline.byte_range_cursors import (
+    InOrderCursor,
+    OpenWindow,
+    Queued,
+    ShareRun,
+    ShuffledCursor,
+    UnreadBytes,
+)
+from hf_shardsafe.pipeline.node import OnShuffle, Source
+from hf_shardsafe.pipeline.position import Consumer, Position, expect
+from hf_shardsafe.pipeline.streaming import Stream
+from hf_shardsafe.plan.byte_ranges import ByteRange, RangeCutter, cut_blocks, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
-from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
-from hf_shardsafe.reader.by_bytes import Place, read_byte_range
+from hf_shardsafe.plan.runs import cut_evenly
+from hf_shardsafe.plan.shuffle import BLOCKS_PER_RANK, WHOLE_SHARD_LANES
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.prefetch import prefetched
 from hf_shardsafe.storage.session import Session
 
 _MOST_PROBES = 256
-_DONE = "done"
+_GUESSED_RECORD_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class ByteRangeShards(Node):
+class ByteRangeShards(Source):
+    """`left_out` holds the shard number and the offset of each record that `skip` has passed."""
+
     label = "bytes"
-    catalog: Catalog
-    parsing: ParseOptions
-    shuffle: ShuffleOptions | None = None
+    on_shuffle = OnShuffle.ABSORB
+    left_out: frozenset[tuple[int, int]] = frozenset()
 
     def settings(self) -> list[object]:
         return [self.shuffle.buffer_size] if self.shuffle else []
 
-    def sizes(self, session: Session, probe: bool) -> list[int]:
+    def sizes(self, session: Session, probe: bool = True) -> list[int]:
         """A long list of links is taken to hold shards of one size, since asking would cost a request each."""
-        catalog, shards = self.catalog, self.catalog.shards
-        if probe and catalog.listed_bytes is None and len(shards) <= _MOST_PROBES:
-            shards = list(session.each(lambda shard: session.probe(shard, catalog.storage), shards, parallel=True))
-        return [catalog.typical_size if shard.size is None else shard.size for shard in shards]
+        catalog = self.catalog
 
-    def pieces(self, context: Context, consumer: Consumer) -> list[ByteRange]:
-        sizes, rank = self.sizes(context.session, consumer.count > 1), consumer.rank
-        pieces = [ByteRange(number) for number in range(len(sizes))]
-        whole = self.catalog.compressed or not self.catalog.cuttable
-        if self.shuffle:
-            key = derive_key("scatter", context.epoch)
-            pieces = [pieces[number] for number in permutation(len(pieces), key).tolist()]
-            rank = (rank + key) % consumer.world_size  # records change rank even when there is one shard
-        for parts, index in ((consumer.world_size, rank), (consumer.num_workers, consumer.worker)):
-            pieces = cut_ranges(pieces, sizes, parts, index, whole=whole) if parts > 1 else pieces
-        return (
-            widen(pieces, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes) if self.shuffle and not whole else pieces
-        )
+        def find() -> list[int]:
+            shards = catalog.shards
+            if probe and catalog.listed_bytes is None and len(shards) <= _MOST_PROBES:
+                shards = list(session.each(lambda shard: session.probe(shard, catalog.storage), shards, parallel=True))
+            return [catalog.typical_size if shard.size is None else shard.size for shard in shards]
 
-    def stream(self, context: Context, consumer: Consumer, position: Any) -> Stream:
-        pieces = self.pieces(context, consumer)
+        return session.once((catalog, "sizes", probe), find)
+
+    @property
+    def _stays_whole(self) -> bool:
+        return self.catalog.compressed or not self.catalog.cuttable
+
+    def _cutter(self, ranges: Sequence[ByteRange], sizes: Sequence[int]) -> RangeCutter:
+        return RangeCutter(ranges, sizes, whole=self._stays_whole)
+
+    def _epoch_order(self, context: Context, sizes: Sequence[int]) -> RangeCutter:
+        """All shards in a row. A shuffle scatters blocks of them, which evens out the ranks and mixes their batches."""
+        made_for = context.epoch if self.shuffle else None, context.ranks
+        latest: dict[object, RangeCutter] = context.session.once((self, "order", id(sizes)), dict)
+        if made_for not in latest:
+            if self.shuffle and context.ranks > 1 and not self._stays_whole:
+                ranges = cut_blocks(sizes, BLOCKS_PER_RANK * context.ranks, self.catalog.record_bytes)
+            else:
+                ranges = [ByteRange(number) for number in range(len(sizes))]
+            if self.shuffle:
+                ranges = _permuted(ranges, derive_key("scatter", context.epoch))
+            latest.clear()
+            latest[made_for] = self._cutter(ranges, sizes)
+        return latest[made_for]
+
+    def share(self, context: Context, consumer: Consumer) -> list[ByteRange]:
+        """What a consumer reads, in the order that it opens them."""
+        sizes, rank = self.sizes(context.session, probe=consumer.total > 1), consumer.rank
+        if self.shuffle:  # records change rank even when there is one shard
+            rank = (rank + derive_key("scatter", context.epoch)) % consumer.world_size
+        ranges = self._epoch_order(context, sizes).part(consumer.world_size, rank)
+        ranges = self._cutter(ranges, sizes).part(consumer.num_workers, consumer.worker)
+        if not self.shuffle:
+            return ranges
+        if not self._stays_whole:
+            ranges = widen(ranges, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes)
+        return _permuted(ranges, self._key(context, consumer.number))
+
+    def _key(self, context: Context, *consumer: object) -> int:
+        return derive_key(self.shuffle.seed, context.epoch, *consumer) if self.shuffle else 0
+
+    def expand(self, context: Context, queued: Queued) -> list[ByteRange]:
+        if isinstance(queued, ByteRange):
+            return [queued]
+        return self.share(context, queued.consumer)[queued.first : queued.stop]
+
+    def start(self, context: Context, consumer: Consumer) -> UnreadBytes | None:
+        consumer = Consumer(consumer.rank, consumer.world_size, consumer.worker, consumer.num_workers)
+        if not (count := len(self.share(context, consumer))):
+            return None
+        return UnreadBytes(queue=(ShareRun(consumer, 0, count),), key=self._key(context, consumer.number))
+
+    def _cursor(self, context: Context, start: UnreadBytes) -> InOrderCursor | ShuffledCursor:
+        ranges = [one for queued in start.queue for one in self.expand(context, queued)]
         if self.shuffle is None:
-            return self._in_order(context, pieces, position)
-        key = derive_key(self.shuffle.seed, context.epoch, consumer.index)
-        pieces = [pieces[number] for number in permutation(len(pieces), key).tolist()]
-        context = replace(context, lane_records=-(-self.shuffle.buffer_size // WHOLE_SHARD_LANES))
-        return self._shuffled(context, pieces, key, self.shuffle.buffer_size, position)
+            return InOrderCursor(context, self, start, ranges, self.left_out)
+        return ShuffledCursor(context, self, start, ranges, self.left_out, self.shuffle.buffer_size)
 
-    def _batches(self, context: Context, piece: ByteRange, after: Place | None) -> Iterator[list[Any]]:
-        return read_byte_range(context, self.catalog, piece, after, self.parsing)
+    def stream(self, context: Context, position: Position) -> Stream:
+        cursor = self._cursor(context, expect(UnreadBytes, position))
+        return Stream(cursor.records(), cursor.position)
 
-    def _in_order(self, context: Context, pieces: list[ByteRange], position: Any) -> Stream:
-        first, after = current, place = position or (0, None)
+    def without_first(self, context: Context, count: int) -> ByteRangeShards:
+        """Without the first `count` records that a lone reader gets. A shard may be listed twice, so numbers count."""
+        if (start := self.start(context, Consumer())) is None:
+            return self
+        cursor = self._cursor(context, start)
+        passed = {(cursor.latest_shard, record.offset) for record in islice(cursor.records(), count)}
+        return replace(self, left_out=self.left_out | passed)
 
-        def numbered(number: int) -> Iterator[tuple[int, list[Any]]]:
-            for batch in self._batches(context, pieces[number], after if number == first else None):
-                yield number, batch
+    def unread(self, context: Context, position: Position) -> float:
+        saved = expect(UnreadBytes, position)
+        ranges = [*saved.lanes, *(one for one, _ in self._unopened(context, saved))]
+        size = self._cutter(ranges, self.sizes(context.session)).total_bytes
+        in_windows = sum(window.stop - window.start for window in saved.windows)
+        return in_windows + size / (self.catalog.record_bytes or _GUESSED_RECORD_BYTES)
 
-        def rows() -> Iterator[Any]:
-            nonlocal current, place
-            for number, batch in prefetched(context, map(numbered, range(first, len(pieces))), self.catalog.remote):
-                for reached, item in batch:
-                    current, place = number, reached
-                    yield item
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        saved = [expect(UnreadBytes, position) for position in positions]
+        windows = [window for one in saved for window in one.windows]
+        ranges: list[ByteRange] = []
+        origins: dict[ByteRange, ShareRun] = {}
+        for one in saved:
+            ranges += one.lanes
+            for byte_range, origin in self._unopened(context, one):
+                ranges.append(byte_range)
+                if origin:
+                    origins[byte_range] = origin
+        sizes = self.sizes(context.session)
+        cutter = self._cutter(ranges, sizes)
+        result: list[Position | None] = []
+        for part, cuts in enumerate(cut_evenly([window.stop - window.start for window in windows], parts)):
+            my_windows = tuple(_part_of(windows[cut.item], cut.start, cut.stop) for cut in cuts)
+            my_ranges = cutter.part(parts, part)
+            if self.shuffle and not self._stays_whole:
+                my_ranges = widen(my_ranges, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes)
+            queue = _compacted([origins.get(one, one) for one in my_ranges])
+            key = self._key(context, part, saved[0].key)
+            result.append(UnreadBytes(my_windows, queue=queue, key=key) if my_windows or queue else None)
+        return result
 
-        return Stream(rows(), lambda: [current, place and list(place)])
+    def _unopened(self, context: Context, saved: UnreadBytes) -> list[tuple[ByteRange, ShareRun | None]]:
+        """The rest of the queue, each range with its place in a first share, if it has one."""
+        found: list[tuple[ByteRange, ShareRun | None]] = []
+        for queued in saved.queue:
+            if isinstance(queued, ByteRange):
+                found.append((queued, None))
+            else:
+                for index, one in enumerate(self.expand(context, queued), queued.first):
+                    found.append((one, ShareRun(queued.consumer, index, index + 1)))
+        return found[saved.opened :]
 
-    def _shuffled(self, context: Context, pieces: list[ByteRange], key: int, buffer_size: int, position: Any) -> Stream:
-        """The position holds where each lane stood when the current window began."""
-        group, window, places, given = position or (0, 0, None, 0)
-        groups = [pieces[a:b] for a, b in pairwise(group_edges(len(pieces), WHOLE_SHARD_LANES, buffer_size).tolist())]
 
-        def open_lanes(number: int, starts: list[Any] | None) -> list[Iterator[Any]]:
-            lanes = zip(groups[number], starts or [None] * len(groups[number]), strict=True)
-            batches = ([self._batches(context, piece, start)] if start != _DONE else [] for piece, start in lanes)
-            return [chain.from_iterable(prefetched(context, one, self.catalog.remote)) for one in batches]
+def _permuted(ranges: Sequence[ByteRange], key: int) -> list[ByteRange]:
+    return [ranges[number] for number in permutation(len(ranges), key).tolist()]
 
-        def rows() -> Iterator[Any]:
-            nonlocal group, window, places, given
-            following: list[Iterator[Any]] = []
-            while group < len(groups):
-                lanes, following = following or open_lanes(group, places), []
-                places = places or [None] * len(lanes)
-                while live := [lane for lane, place in enumerate(places) if place != _DONE]:
-                    items: list[Any] = []
-                    reached, width = list(places), max(1, buffer_size // len(live))
-                    for lane in live:
-                        taken = list(islice(lanes[lane], width))
-                        reached[lane] = list(taken[-1][0]) if len(taken) == width else _DONE
-                        items += taken
-                    if not following and _DONE in reached and group + 1 < len(groups):
-                        following = open_lanes(group + 1, None)  # its requests run while this group ends
-                    for pick in permutation(len(items), derive_key(key, group, window))[given:].tolist():
-                        given += 1
-                        yield items[pick][1]
-                    window, places, given = window + 1, reached, 0
-                group, window, places = group + 1, 0, None
 
-        return Stream(rows(), lambda: [group, window, places, given])
+def _part_of(window: OpenWindow, start: int, stop: int) -> OpenWindow:
+    return window._replace(start=window.start + start, stop=window.start + stop)
+
+
+def _compacted(queue: Sequence[Queued]) -> tuple[Queued, ...]:
+    """Neighbours in a first share become one entry, which keeps a position small however many shards there are."""
+    result: list[Queued] = []
+    for queued in queue:
+        last = result[-1] if result else None
+        if (
+            isinstance(last, ShareRun)
+            and isinstance(queued, ShareRun)
+            and (last.consumer, last.stop) == (queued.consumer, queued.first)
+        ):
+            result[-1] = last._replace(stop=queued.stop)
+        else:
+            result.append(queued)
+    return tuple(result)

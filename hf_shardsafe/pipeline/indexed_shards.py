@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_shardsafe.formats.base import Batch, ParseOptions, no_field
+from hf_shardsafe.formats.base import Batch, no_field
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import END, IndexedNode, Node
+from hf_shardsafe.pipeline.node import END, IndexedNode, Node, Source
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
@@ -48,10 +48,8 @@ def catalogs(node: Node) -> list[Catalog]:
 
 
 @dataclass(frozen=True, eq=False)
-class IndexedShards(IndexedNode):
+class IndexedShards(Source, IndexedNode):
     label = "records"
-    catalog: Catalog
-    parsing: ParseOptions
 
     def length(self, session: Session, limit: int = END) -> int:
         if limit <= _NEAR_THE_START and not self.catalog.counted:

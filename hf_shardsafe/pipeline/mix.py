@@ -1,66 +1,239 @@
-"""Several lines interleaved into one."""
+"""`interleave_datasets`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
-from hf_shardsafe.pipeline.node import END, IndexedNode, ShuffleOptions
-from hf_shardsafe.pipeline.pieces import NodeRead, cycled
+from hf_shardsafe.pipeline.node import ManyInputs, Node, NodeRead, OnShuffle
+from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.rearranged import cycled
+from hf_shardsafe.pipeline.repeat import Repeat, UnreadLaps
+from hf_shardsafe.pipeline.streaming import Element, Stream
 from hf_shardsafe.plan.hashing import derive_key
-from hf_shardsafe.plan.mixture import Mixture
-from hf_shardsafe.plan.runs import Span
+from hf_shardsafe.plan.mixture import Mixture, endless_draws
+from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 
-#: Every record of every source once, at rates in proportion to their lengths.
+FIRST_EXHAUSTED = "first_exhausted"
+ALL_EXHAUSTED = "all_exhausted"
+WITHOUT_REPLACEMENT = "all_exhausted_without_replacement"
+#: Every record of every indexed source once, at rates in proportion to their lengths.
 BLEND = "blend"
 
 
-@dataclass(frozen=True, eq=False)
-class Mix(IndexedNode):
-    """With no `shuffle`, the sources take turns."""
+@storable
+class UnreadMix(NamedTuple):
+    """`consumer` and `drawn` fix the coming draws. Version 1 ends a mix only for a source that `has_given` a row."""
 
-    label = "interleave"
-    children: tuple[IndexedNode, ...]
+    inputs: tuple[Position | None, ...]
+    consumer: int = 0
+    drawn: int = 0
+    has_given: tuple[bool, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(ManyInputs):
+    """With no `shuffle`, the sources take turns. If one is not indexed, each consumer mixes its own shares."""
+
+    on_shuffle = OnShuffle.EACH_INPUT
     probabilities: tuple[float, ...] | None
     strategy: str
-    shuffle: ShuffleOptions | None
-    _mixture: list[Mixture] = field(default_factory=list, init=False, repr=False)
+
+    @property
+    def label(self) -> str:
+        return "interleave" if self.is_indexed else "alternate"
 
     def settings(self) -> list[object]:
         return [self.probabilities, self.strategy]
 
-    def mixture(self, session: Session) -> Mixture:
-        if not self._mixture:
-            lengths = [child.length(session) for child in self.children]
-            blend = self.strategy == BLEND
-            self._mixture.append(
-                Mixture([lengths]) if blend else Mixture.of(lengths, self.probabilities, self.strategy)
-            )
-        return self._mixture[0]
+    @property
+    def is_endless(self) -> bool:
+        endless = [child.is_endless for child in self.children]
+        return all(endless) if self.strategy == FIRST_EXHAUSTED else any(endless)
 
-    def length(self, session: Session, limit: int = END) -> int:
-        return min(self.mixture(session).total, limit)
+    # Indexed sources.
+
+    def _mixture(self, session: Session) -> Mixture:
+        def plan() -> Mixture:
+            lengths = [child.length(session) for child in self.children]
+            if self.strategy == BLEND:
+                return Mixture([lengths])
+            return Mixture.of(lengths, self.probabilities, self.strategy)
+
+        return session.once((self, "mixture"), plan)
 
     def _key(self, context: Context) -> int | None:
         return derive_key(self.shuffle.seed, context.epoch) if self.shuffle else None
 
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(self._mixture(session).total, limit)
+
     def supplies(self, context: Context, scope: Span, start: int, stop: int) -> list[Iterator[NodeRead]]:
         """What each source contributes to a read."""
         scope, stop = self.concrete(context.session, scope, stop)
-        mixture, key = self.mixture(context.session), self._key(context)
+        mixture, key = self._mixture(context.session), self._key(context)
         edges = [mixture.taken(scope, edge, key) for edge in (*scope, min(start, stop), stop)]
         return [
-            cycled(child, context, (low, high), first, end)
+            cycled(NodeRead(child, context, (low, high), first, end))
             for child, low, high, first, end in zip(self.children, *edges, strict=True)
         ]
 
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
-        supplies = self.supplies(context, scope, start, stop)
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        return chain.from_iterable(self.supplies(context, scope, start, stop))
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        supplies = self.supplies(context.shared_by(len(self.children)), scope, start, stop)
         sources = [chain.from_iterable(map(NodeRead.open, supply)) for supply in supplies]
         scope, stop = self.concrete(context.session, scope, stop)
-        draws = self.mixture(context.session).draws(scope, start, stop, self._key(context))
+        draws = self._mixture(context.session).draws(scope, start, stop, self._key(context))
         return (next(sources[source]) for source in draws)
+
+    # Streams.
+
+    @cached_property
+    def sources(self) -> tuple[Node, ...]:
+        """The children as they are drawn from: under "all_exhausted", one that ends begins again."""
+        if self.strategy != ALL_EXHAUSTED:
+            return self.children
+        return tuple(
+            child if child.is_endless else Repeat(child, None, borrows=False, version=self.version)
+            for child in self.children
+        )
+
+    @property
+    def wanted(self) -> list[int]:
+        """The sources that are ever drawn."""
+        return [n for n in range(len(self.children)) if not self.probabilities or self.probabilities[n]]
+
+    def has_run_out(self, source: int, position: Position | None) -> bool:
+        repeated = self.sources[source] is not self.children[source]
+        return position is None or (repeated and not expect(UnreadLaps, position).in_first_lap)
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        consumer = consumer._replace(batch_size=1)  # shares of whole batches would leave most readers none
+        if self.version > 1:
+            consumer = consumer._replace(remainder="keep")  # padding a small source would change its weight
+        inputs = tuple(source.streamer.start(context, consumer) for source in self.sources)
+        return UnreadMix(inputs, consumer.number, has_given=(False,) * len(inputs) if self.version == 1 else ())
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        cursor = _Cursor(self, context.shared_by(len(self.children)), expect(UnreadMix, position))
+        return Stream(cursor.rows(), cursor.position)
+
+    def unread(self, context: Context, position: Position) -> float:
+        inputs = expect(UnreadMix, position).inputs
+        rows = 0.0
+        for source in self.wanted:
+            child, saved = self.children[source], inputs[source]
+            if saved is None or (child.is_endless and not self.is_endless):
+                continue
+            source_node = self.sources[source]
+            if isinstance(source_node, Repeat) and source_node is not child:  # only the first lap is owed
+                saved = source_node.first_lap(context, expect(UnreadLaps, saved))
+            rows += child.streamer.total_unread(context, [saved])
+        return rows
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        """The stopping strategy is applied to the job as a whole here."""
+        saved = [expect(UnreadMix, position) for position in positions]
+        ran_out = [all(self.has_run_out(n, one.inputs[n]) for one in saved) for n in self.wanted]
+        if any(ran_out) if self.strategy == FIRST_EXHAUSTED else all(ran_out):
+            return [None] * parts
+        by_source = [
+            source.streamer.divide(context, [one.inputs[number] for one in saved], parts)
+            for number, source in enumerate(self.sources)
+        ]
+        drawn = max(one.drawn for one in saved)
+        return [UnreadMix(inputs, number, drawn) for number, inputs in enumerate(zip(*by_source, strict=True))]
+
+
+class _Lookahead:
+    """Holds a stream's next row, since as in `datasets` a source runs out with its last row, and not after it."""
+
+    def __init__(self, stream: Stream, peeks: bool) -> None:
+        self._stream, self._peeks = stream, peeks
+        self._row: Element = None
+        self._before_row: Position | None = None
+        self.ended = False
+
+    def peek(self) -> None:
+        if self._peeks and self._row is None and not self.ended:
+            self._before_row = self._stream.position()  # which also holds if the next line raises
+            self._row = next(self._stream.rows, None)
+            if self._row is None:
+                self.ended, self._before_row = True, None
+
+    def take(self) -> Element:
+        """The next row, or None at the end."""
+        row, self._row, self._before_row = self._row, None, None
+        if row is None and not self.ended:
+            row = next(self._stream.rows, None)
+            self.ended = row is None
+        return row
+
+    def position(self) -> Position | None:
+        return self._before_row or self._stream.position()
+
+    def lap(self) -> int:
+        """For a repeated source: the lap of the row that is held."""
+        after = self._stream.position()
+        return END if after is None else expect(UnreadLaps, after).latest
+
+
+class _Cursor:
+    def __init__(self, mix: Mix, context: Context, start: UnreadMix) -> None:
+        self._mix, self._context, self._start = mix, context, start
+        self._drawn, self._has_given = start.drawn, list(start.has_given)
+        self._wanted = mix.wanted
+        self._streams = []
+        for child, source, saved in zip(mix.children, mix.sources, start.inputs, strict=True):
+            peeks = mix.strategy != WITHOUT_REPLACEMENT and not child.is_endless
+            self._streams.append(_Lookahead(source.streamer.resume(context, saved), peeks))
+        self._repeated = [source is not child for source, child in zip(mix.sources, mix.children, strict=True)]
+        self._ran_out: set[int] = set()
+
+    def _look_ahead(self, source: int) -> bool:
+        """Returns whether the source has just run out."""
+        stream = self._streams[source]
+        if source in self._ran_out:
+            return False
+        stream.peek()
+        if stream.ended or (self._repeated[source] and stream.lap() > 0):
+            self._ran_out.add(source)
+        return source in self._ran_out
+
+    def _finished(self) -> bool:
+        if self._mix.strategy != FIRST_EXHAUSTED:
+            return self._ran_out.issuperset(self._wanted)
+        if not self._has_given:
+            return bool(self._ran_out)
+        finite = [source for source in self._wanted if not self._mix.children[source].is_endless]
+        return any(self._has_given[source] for source in self._ran_out) or self._ran_out.issuperset(
+            finite or self._wanted
+        )
+
+    def rows(self) -> Iterator[Element]:
+        mix = self._mix
+        for source in self._wanted:
+            self._look_ahead(source)
+        if self._finished():
+            return
+        key = (mix.shuffle.seed, self._context.epoch, self._start.consumer) if mix.shuffle else None
+        for source in endless_draws(mix.probabilities, len(mix.children), key, self._drawn):
+            row = self._streams[source].take()
+            self._drawn += 1
+            if row is not None:
+                if self._has_given:
+                    self._has_given[source] = True
+                yield row
+            if self._look_ahead(source) and self._finished():
+                return
+
+    def position(self) -> UnreadMix | None:
+        inputs = tuple(stream.position() for stream in self._streams)
+        return UnreadMix(inputs, self._start.consumer, self._drawn, tuple(self._has_given)) if any(inputs) else None

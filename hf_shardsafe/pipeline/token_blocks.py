@@ -4,28 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import END, WHOLE, IndexedNode
+from hf_shardsafe.pipeline.node import NodeRead, OneInput
+from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.plan.runs import Span
+from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 
 
 @dataclass(frozen=True, eq=False)
-class TokenBlocks(IndexedNode):
+class TokenBlocks(OneInput):
     """The child's catalog measures each record in tokens."""
 
     label = "token_blocks"
+    is_indexed = True
+    handles_rows = True
     child: IndexedShards
     column: str
     block_size: int
-    tokens: Callable[[Record], Any]
+    tokens: Callable[[Record], NDArray[np.integer]]
     dtype: str
     _shard_ends: list[Integers] = field(default_factory=list, init=False, repr=False)
 
@@ -55,15 +58,20 @@ class TokenBlocks(IndexedNode):
                 return record + index, token - int(passed[index])
             token, record, page = token - int(passed[-1]), record + len(passed) - 1, page + 1
 
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Row]:
         stop = min(stop, self.length(context.session))
         if start >= stop:
             return iter(())
-        first, offset = self.locate(context.session, start * self.block_size)
-        last, _ = self.locate(context.session, stop * self.block_size - 1)
-        return self._blocks(self.child.open(context, WHOLE, first, last + 1), offset, stop - start)
+        _, offset = self.locate(context.session, start * self.block_size)
+        (read,) = self.input_reads(context, scope, start, stop)
+        return self._blocks(read.open(), offset, stop - start)
 
-    def _blocks(self, records: Iterator[Record], offset: int, count: int) -> Iterator[dict[str, Any]]:
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        first, _ = self.locate(context.session, start * self.block_size)
+        last, _ = self.locate(context.session, stop * self.block_size - 1)
+        yield NodeRead(self.child, context, WHOLE, first, last + 1)
+
+    def _blocks(self, records: Iterator[Record], offset: int, count: int) -> Iterator[Row]:
         block, filled = np.empty(self.block_size, self.dtype), 0
         for record in records:
             tokens, offset = self.tokens(record)[offset:], 0

@@ -4,52 +4,118 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 from typing import NamedTuple
 
-from hf_shardsafe.plan.runs import even_part
+from hf_shardsafe.plan.runs import cut_part, even_part
 
+#: Places in a shard are fractions of this, so that planning needs no exact size.
 WHOLE_SHARD = 1 << 32
 _GOLDEN = 0x9E3779B9
-_SHORTEST_LANE = 1 << 20
-_RECORDS_PER_LANE = 48  # finding a cut costs a few records' bytes
+_SHORTEST_RANGE = 1 << 20
+_RECORDS_PER_RANGE = 48  # finding a cut costs a few records' bytes
+
+
+class Place(NamedTuple):
+    """A record that has been read: its offset, and its number, which only counts where the shard is strided.
+
+    `shard_size` is known where the rest of the shard can be cut by bytes.
+    """
+
+    offset: int
+    number: int
+    shard_size: int | None = None
 
 
 class ByteRange(NamedTuple):
-    """The part of a shard from `start / WHOLE` to `stop / WHOLE`. Fractions need no size to plan with."""
+    """The part of a shard from `start / WHOLE_SHARD` to `stop / WHOLE_SHARD`, less all records up to `after`.
+
+    A shard that cannot be cut by bytes is strided: a range then owns that share of its records, spread over all of it.
+    """
 
     shard: int
     start: int = 0
     stop: int = WHOLE_SHARD
+    after: Place | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.stop - self.start < WHOLE_SHARD
 
     def holds(self, record: int) -> bool:
-        """Whether the piece owns a record of a shard that cannot be cut by bytes. Shares come out even."""
+        """Whether the range owns a record of a strided shard. Shares come out even."""
         return self.start <= record * _GOLDEN % WHOLE_SHARD < self.stop
 
+    @property
+    def unread_start(self) -> int:
+        """The first fraction at which the unread part may be cut."""
+        if self.after is None or not self.after.shard_size:
+            return self.start
+        past_record = -(-(self.after.offset + 1) * WHOLE_SHARD // self.after.shard_size)
+        return min(max(self.start, past_record), self.stop - 1)
 
-def cut_ranges(
-    pieces: Sequence[ByteRange], sizes: Sequence[int], parts: int, index: int, *, whole: bool
-) -> list[ByteRange]:
-    """Part `index` of the pieces, by bytes. With `whole`, no piece is cut as long as every part gets one."""
-    if whole and len(pieces) >= parts:
-        return list(pieces[slice(*even_part(len(pieces), parts, index))])
-    weights = [max(sizes[piece.shard], 1) for piece in pieces]
-    total = sum(weight * (piece.stop - piece.start) for weight, piece in zip(weights, pieces, strict=True))
-    start, stop = even_part(total, parts, index)
-    mine, passed = [], 0
-    for weight, piece in zip(weights, pieces, strict=True):
-        length = piece.stop - piece.start
-        first, end = (min(max(edge - passed, 0) // weight, length) for edge in (start, stop))
-        if first < end:
-            mine.append(ByteRange(piece.shard, piece.start + first, piece.start + end))
-        passed += weight * length
-    return mine
+    def weight(self, size: int) -> int:
+        """About how many unread bytes a whole shard like this range would have."""
+        if self.after and not self.after.shard_size:  # strided: the offset counts inflated bytes, so it may overshoot
+            return max(size - self.after.offset, size // 8, 1)
+        return max(size, 1)
+
+    def part(self, start: int, stop: int) -> ByteRange:
+        """Some of the unread part. Of a shard that is cut by bytes, only the first part follows a known record."""
+        if start == self.unread_start:
+            return self._replace(stop=stop)
+        strided = self.after and not self.after.shard_size
+        return ByteRange(self.shard, start, stop, self.after if strided else None)
 
 
-def widen(pieces: Sequence[ByteRange], sizes: Sequence[int], lanes: int, record_bytes: int) -> list[ByteRange]:
-    """Cut a few long pieces into about `lanes`, so that a window draws on many places."""
-    cut, shortest = [], max(_SHORTEST_LANE, _RECORDS_PER_LANE * record_bytes)
-    for shard, start, stop in pieces:
-        size = sizes[shard] * Fraction(stop - start, WHOLE_SHARD)
-        parts = max(1, min(lanes // len(pieces), size // shortest))
-        cut += [ByteRange(shard, *(start + edge for edge in even_part(stop - start, parts, i))) for i in range(parts)]
-    return cut
+class RangeCutter:
+    """Divides ranges by their bytes. With `whole`, none is cut as long as every part gets one."""
+
+    def __init__(self, ranges: Sequence[ByteRange], sizes: Sequence[int], *, whole: bool) -> None:
+        self._ranges, self._whole = ranges, whole
+        self._weights = [one.weight(sizes[one.shard]) for one in ranges]
+        lengths = (one.stop - one.unread_start for one in ranges)
+        self._ends = list(accumulate(weight * length for weight, length in zip(self._weights, lengths, strict=True)))
+
+    @property
+    def total_bytes(self) -> float:
+        return self._ends[-1] / WHOLE_SHARD if self._ends else 0
+
+    def part(self, parts: int, index: int) -> list[ByteRange]:
+        if self._whole and len(self._ranges) >= parts:
+            return list(self._ranges[slice(*even_part(len(self._ranges), parts, index))])
+        mine = []
+        for cut in cut_part(self._ends, parts, index):
+            source, weight = self._ranges[cut.item], self._weights[cut.item]
+            start, stop = source.unread_start + cut.start // weight, source.unread_start + cut.stop // weight
+            if start < stop:
+                mine.append(source.part(start, stop))
+        return mine
+
+
+def _shortest(record_bytes: int) -> int:
+    return max(_SHORTEST_RANGE, _RECORDS_PER_RANGE * record_bytes)
+
+
+def _even_parts(whole: ByteRange, parts: int) -> list[ByteRange]:
+    edges = (even_part(whole.stop - whole.start, parts, index) for index in range(parts))
+    return [ByteRange(whole.shard, whole.start + start, whole.start + stop) for start, stop in edges]
+
+
+def cut_blocks(sizes: Sequence[int], wanted: int, record_bytes: int) -> list[ByteRange]:
+    """All shards as about `wanted` ranges, or as whole shards if there are enough of those."""
+    length = max(sum(sizes) // wanted, _shortest(record_bytes))
+    blocks = []
+    for number, size in enumerate(sizes):
+        blocks += _even_parts(ByteRange(number), max(1, round(size / length)))
+    return blocks
+
+
+def widen(ranges: Sequence[ByteRange], sizes: Sequence[int], lanes: int, record_bytes: int) -> list[ByteRange]:
+    """Cut a few long ranges into about `lanes`, so that a window draws on many places."""
+    result = []
+    for one in ranges:
+        size = sizes[one.shard] * Fraction(one.stop - one.start, WHOLE_SHARD)
+        parts = min(lanes // len(ranges), size // _shortest(record_bytes))
+        result += _even_parts(one, parts) if parts > 1 and one.after is None else [one]
+    return result

@@ -1,9 +1,10 @@
-"""Which source each position of an interleaved line comes from."""
+"""Which source each position of a mix comes from."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import count
 from math import ceil, floor
 
 import numpy as np
@@ -86,10 +87,25 @@ class Mixture:
             yield from self._period(scope, first, key)[max(start - first, 0) : stop - first].tolist()
 
 
+def endless_draws(
+    probabilities: Sequence[float] | None, sources: int, key: tuple[object, ...] | None, first: int
+) -> Iterator[int]:
+    """The source of each row from number `first` on, where lengths are unknown. With no key, they take turns."""
+    if key is None:
+        yield from (draw % sources for draw in count(first))
+        return
+    edges = np.cumsum(probabilities or [1 / sources] * sources)
+    for period in count(first // _PERIOD):
+        period_key = derive_key(*key, period)
+        # Evenly spaced points in random order, so that every period has the exact shares.
+        points = (permutation(_PERIOD, period_key) + period_key % 1024 / 1024) / _PERIOD * edges[-1]
+        yield from edges.searchsorted(points, "right")[max(first - period * _PERIOD, 0) :].tolist()
+
+
 def _until_all_end(left: list[int], probabilities: Sequence[float] | None) -> list[list[int]]:
     weights = [Fraction(p) for p in probabilities or [1] * len(left)]
     phases = [[0] * len(left)]
-    while ends := [count / weight for count, weight in zip(left, weights, strict=True) if count and weight]:
-        phases.append([min(count, floor(min(ends) * weight)) for count, weight in zip(left, weights, strict=True)])
-        left = [count - used for count, used in zip(left, phases[-1], strict=True)]
+    while ends := [rows / weight for rows, weight in zip(left, weights, strict=True) if rows and weight]:
+        phases.append([min(rows, floor(min(ends) * weight)) for rows, weight in zip(left, weights, strict=True)])
+        left = [rows - used for rows, used in zip(left, phases[-1], strict=True)]
     return phases

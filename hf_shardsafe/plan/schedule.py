@@ -1,9 +1,8 @@
-"""Cutting a line into ranks, workers and batches, and cutting what is left of it again."""
+"""Cutting an indexed dataset into ranks, workers and batches, and cutting what is left of it again."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,8 +13,7 @@ from hf_shardsafe.plan.runs import Runs, Span, even_part
 Remainder = Literal["pad", "drop", "keep"]
 
 
-@dataclass(frozen=True)
-class Topology:
+class Topology(NamedTuple):
     """`num_workers` is 1 where the main process reads."""
 
     world_size: int = 1
@@ -25,8 +23,18 @@ class Topology:
     drop_last: bool = False
 
 
+class Stage(NamedTuple):
+    """The steps that were taken on one topology: by all ranks alike, or by each, where they did not move in step."""
+
+    topology: Topology
+    steps: int | tuple[int, ...]
+
+    def steps_of(self, rank: int) -> int:
+        return self.steps if isinstance(self.steps, int) else self.steps[rank]
+
+
 class Read(NamedTuple):
-    """Positions `start` to `stop` of a line, in the order that shuffling within `scope` gives them."""
+    """Positions `start` to `stop` of a dataset, in the order that shuffling within `scope` gives them."""
 
     scope: Span
     start: int
@@ -44,7 +52,7 @@ def quota(total: int, world_size: int, rank: int, remainder: Remainder) -> int:
 class Schedule:
     """One cut of `total` records. Step `t` of a rank comes from its worker `t % num_workers`.
 
-    The workers' shares always partition the line. Padding and dropping only change how much of its share the
+    The workers' shares always partition the dataset. Padding and dropping only change how much of its share the
     worker with the last step delivers, so neither leaves a trace in what a later cut receives.
     """
 
@@ -107,7 +115,7 @@ class Schedule:
             reads.append(padding(self.total, self.topology.world_size, rank))
         return [read for read in reads if read.start < read.stop]
 
-    def progress(self, steps: int) -> tuple[Integers, Integers]:
+    def progress(self, steps: int | Sequence[int]) -> tuple[Integers, Integers]:
         """For every consumer of the job: its share's size, and how much of it `steps` steps have used."""
         world = self.topology.world_size
         larger = self.total % world  # ranks come in two sizes only
@@ -116,7 +124,11 @@ class Schedule:
             return np.concatenate([np.tile(first, larger), np.tile(last, world - larger)])
 
         sizes = by_rank(self._share_sizes(0), self._share_sizes(world - 1))
-        return sizes, np.minimum(sizes, by_rank(self.delivered(0, steps), self.delivered(world - 1, steps)))
+        if isinstance(steps, int):
+            delivered = by_rank(self.delivered(0, steps), self.delivered(world - 1, steps))
+        else:
+            delivered = np.concatenate([self.delivered(rank, taken) for rank, taken in enumerate(steps)])
+        return sizes, np.minimum(sizes, delivered)
 
 
 def padding(total: int, world_size: int, rank: int) -> Read:
@@ -126,13 +138,14 @@ def padding(total: int, world_size: int, rank: int) -> Read:
     return Read((position, position + 1), position, position + 1)
 
 
-History = Sequence[tuple[Topology, int]]
+History = Sequence[Stage]
 
 
 class EpochPlan:
-    """What `topology` reads of an epoch, after the (topology, steps) pairs of `history`.
+    """What `topology` reads of an epoch, after the stages of `history`.
 
-    The first topology fixes the epoch's order. Each later one cuts the unread ends of the shares before it.
+    Say 4 ranks stop after 100 steps and 3 resume. The records that the 4 had not reached are put in a row and
+    divided by 3. They keep the order that they had in the first shares.
     """
 
     def __init__(self, total: int, history: History, topology: Topology) -> None:
@@ -169,42 +182,61 @@ class GlobalPlan:
     def __init__(self, total: int, history: History, topology: Topology) -> None:
         self._total = total
         self._unread = Runs.of([(0, total)])
-        for shape, steps in history:
-            left, size = self._unread, shape.batch_size
-            earlier, passed = Schedule(left.total, shape), steps * shape.world_size * size
-            spans: list[Span] = []
-            if 0 < steps == earlier.steps(0) - 1:  # a shortened batch has held its last record back
-                for rank in range(shape.world_size):
-                    if earlier.delivered(rank, steps).sum() < steps * size:
-                        end = passed - (shape.world_size - 1 - rank) * size
-                        spans.append((end - 1, end))
-            spans.append((passed, left.total))
-            self._unread = Runs.of(run for span in spans for run in left.between(*span))
+        for earlier, steps in history:
+            before = self._unread
+            spans = _GlobalSteps(Schedule(before.total, earlier)).unread(Stage(earlier, steps))
+            self._unread = Runs.of(run for span in spans for run in before.between(*span))
         self.schedule = Schedule(self._unread.total, topology)
 
     def reads(self, rank: int, worker: int, done: int) -> Iterator[Read]:
-        shape, schedule = self.schedule.topology, self.schedule
-        size, world = shape.batch_size, shape.world_size
-        full_steps = schedule.total // (world * size)
-        left = schedule.total - full_steps * world * size
-        tail_start, tail_stop = even_part(left, world, rank)
+        workers, steps = self.schedule.topology.num_workers, _GlobalSteps(self.schedule)
+        for step in range(done + (worker - done) % workers, self.schedule.steps(rank), workers):
+            for span in steps.batch(rank, step):
+                yield from (Read((0, self._total), *run) for run in self._unread.between(*span))
 
-        def position(index: int) -> int:
-            """Of the rank's record number `index`."""
-            step, within = divmod(index, size)
-            if step < full_steps:
-                return (step * world + rank) * size + within
-            if within < tail_stop - tail_start:
-                return schedule.total - left + tail_start + within
-            return schedule.total - left + rank % left
 
-        step = done + (worker - done) % shape.num_workers
-        for count in schedule.batch_sizes(rank, worker, done):
-            first = int(schedule.delivered(rank, step).sum())
-            if step < full_steps:
-                spans = [(position(first), count)]
-            else:
-                spans = [(position(index), 1) for index in range(first, first + count)]
-            for start, length in spans:
-                yield from (Read((0, self._total), *run) for run in self._unread.between(start, start + length))
-            step += shape.num_workers
+class _GlobalSteps:
+    """Whole steps take their positions rank by rank. What is left after them, the tail, is divided evenly."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._size, self._world = schedule.topology.batch_size, schedule.topology.world_size
+        self._whole_steps, self._tail = divmod(schedule.total, self._world * self._size)
+
+    def _position(self, rank: int, index: int) -> int | None:
+        """Of the rank's record number `index`. None is padding."""
+        step, within = divmod(index, self._size)
+        if step < self._whole_steps:
+            return (step * self._world + rank) * self._size + within
+        start, stop = even_part(self._tail, self._world, rank)
+        return self._schedule.total - self._tail + start + within if within < stop - start else None
+
+    def _delivered(self, rank: int, steps: int) -> int:
+        return int(self._schedule.delivered(rank, steps).sum())
+
+    def batch(self, rank: int, step: int) -> list[Span]:
+        first, end = self._delivered(rank, step), self._delivered(rank, step + 1)
+        if step < self._whole_steps:
+            start = (step * self._world + rank) * self._size
+            return [(start, start + end - first)]
+        repeated = self._schedule.total - self._tail + rank % self._tail
+        positions = (self._position(rank, index) for index in range(first, end))
+        return [(repeated, repeated + 1) if at is None else (at, at + 1) for at in positions]
+
+    def unread(self, stage: Stage) -> list[Span]:
+        """In their order. A shortened batch has held its last record back, and a slow rank whole batches."""
+        delivered = [self._delivered(rank, stage.steps_of(rank)) for rank in range(self._world)]
+        untouched = -(-max(delivered) // self._size)  # the first step that no rank has begun
+        spans: list[Span] = []
+        for step in range(min(delivered) // self._size, min(untouched, self._whole_steps)):
+            for rank, count in enumerate(delivered):
+                start = (step * self._world + rank) * self._size
+                spans.append((start + min(max(count - step * self._size, 0), self._size), start + self._size))
+        tail_start = self._schedule.total - self._tail
+        if untouched <= self._whole_steps:
+            return [*spans, (untouched * self._world * self._size, self._schedule.total)]
+        for rank, count in enumerate(delivered):
+            start, stop = even_part(self._tail, self._world, rank)
+            passed = max(count - self._whole_steps * self._size, 0)
+            spans.append((tail_start + start + passed, tail_start + stop))
+        return spans

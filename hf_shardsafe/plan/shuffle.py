@@ -25,7 +25,7 @@ _TYPICAL_ROW_BYTES = 4096
 _FEWEST_BLOCKS = 128
 _AMPLE_BLOCKS = 4096
 _BLOCKS_PER_SHARD = 8
-_BLOCKS_PER_RANK = 96  # 12 for each of 8 workers, so that a batch of 32 draws on about 10 shards
+BLOCKS_PER_RANK = 96  # 12 for each of 8 workers, so that a batch of 32 draws on about 10 shards
 _SMALL_JOB_RANKS = 8
 
 
@@ -34,7 +34,7 @@ def blocks_for_job(ranks: int) -> int:
 
     Ranks may differ in their number of workers, and must still cut the same blocks, so only the ranks count.
     """
-    return _BLOCKS_PER_RANK * ranks if ranks > _SMALL_JOB_RANKS else 1
+    return BLOCKS_PER_RANK * ranks if ranks > _SMALL_JOB_RANKS else 1
 
 
 def block_length(records: int, shards: int, size: int, ranks: int = 1) -> int:

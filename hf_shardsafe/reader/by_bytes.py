@@ -2,72 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from typing import TypeVar
+from typing import Any
 
-from hf_shardsafe.formats.base import Batch, ParseOptions
-from hf_shardsafe.formats.compression import InflatedFile
+from hf_shardsafe.errors import StateError, printable, redact
+from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.storage.shard import File
+from hf_shardsafe.reader.ranges import RangeReader, codec_of
 
-T = TypeVar("T")
-
-#: Offset of a record and its number in the shard. The number only counts where the shard is strided.
-Place = tuple[int, int]
-
-
-def _glance(context: Context, catalog: Catalog, number: int, question: object, look: Callable[[File], T]) -> T:
-    """Neighbouring lanes ask the same questions of a shard."""
-
-    def answer() -> T:
-        with closing(context.session.open(catalog.shards[number], catalog.storage)) as file:
-            return look(file)
-
-    return context.session.once((catalog, number, question), answer)
+#: Records, each after the fields of its `Place`. Naming them for every record would cost a tenth of the time.
+PlacedRecords = list[tuple[tuple[int, int, int | None], Any]]
 
 
 def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, parsing: ParseOptions) -> int | None:
-    size = context.session.probe(catalog.shards[number], catalog.storage).size or 0
-    offset = max(1, size * fraction // WHOLE_SHARD)
-    return _glance(context, catalog, number, offset, lambda file: catalog.shard_format.boundary(file, offset, parsing))
+    """The start of a record soon after that fraction of the shard. Neighbouring lanes ask for the same one."""
+    shard, session = catalog.shards[number], context.session
+    offset = max(1, (session.probe(shard, catalog.storage).size or 0) * fraction // WHOLE_SHARD)
+
+    def look() -> int | None:
+        with closing(session.open(shard, catalog.storage)) as file:
+            return catalog.shard_format.boundary(file, offset, parsing)
+
+    return session.once((catalog, number, offset), look)
+
+
+def _is_strided(context: Context, catalog: Catalog, byte_range: ByteRange) -> bool:
+    """Whether the range's reader goes through the whole shard and keeps its share. Says why, if so."""
+    if not byte_range.is_partial:
+        return False
+    if codec_of(context.session, catalog, byte_range.shard):
+        mention_inflating(catalog, byte_range.shard)
+        return True
+    if not catalog.cuttable:
+        url = catalog.shards[byte_range.shard].url
+        cause = f"{url} holds nested archives, so it cannot be cut by bytes and each of its readers reads it all."
+        catalog.once.warn("nested", f"{cause} Run `hf-shardsafe index`.")
+        return True
+    return byte_range.after is not None and byte_range.after.shard_size is None  # its server stated no length
 
 
 def read_byte_range(
-    context: Context, catalog: Catalog, piece: ByteRange, after: Place | None, parsing: ParseOptions
-) -> Iterator[list[tuple[Place, object]]]:
-    """The piece's records with their places, from the one that follows `after`."""
-    session, shard_format, shard = context.session, catalog.shard_format, catalog.shards[piece.shard]
-    start: int | None = 0
-    stop, stride, codec = None, False, None
-    partial = piece.stop - piece.start < WHOLE_SHARD
-    if partial or after:
-        codec = _glance(context, catalog, piece.shard, "codec", shard_format.compression)
-        stride = partial and bool(codec or not catalog.cuttable)
-        if partial and not stride:
-            if piece.start and not after:
-                start = _boundary(context, catalog, piece.shard, piece.start, parsing)
-            if piece.stop < WHOLE_SHARD:
-                stop = _boundary(context, catalog, piece.shard, piece.stop, parsing)
+    context: Context, catalog: Catalog, byte_range: ByteRange, parsing: ParseOptions
+) -> Iterator[PlacedRecords]:
+    """The range's records with their places."""
+    number, after = byte_range.shard, byte_range.after
+    shard, strided = catalog.shards[number], _is_strided(context, catalog, byte_range)
+    start: int | None = after.offset if after else 0
+    stop = None
+    if byte_range.start and not strided and not after:
+        start = _boundary(context, catalog, number, byte_range.start, parsing)
+    if byte_range.stop < WHOLE_SHARD and not strided:
+        stop = _boundary(context, catalog, number, byte_range.stop, parsing)
     if start is None or start == stop:
         return
-    if stride and codec:
-        mention_inflating(catalog, piece.shard)
-    elif stride:
-        cause = f"{shard.url} holds nested archives, so it cannot be cut by bytes and each of its readers reads it all."
-        catalog.once.warn("nested", f"{cause} Run `hf-shardsafe index`.")
-    start, number = after or (start, 0)
-    with closing(session.open(shard, catalog.storage, context.read_ahead(catalog.record_bytes), stop)) as raw:
-        codec = codec if partial or after else shard_format.compression(raw)
-        batch: Batch
-        for batch in shard_format.read(
-            InflatedFile(raw, codec) if codec else raw, start, stop, parsing, context.chunk(catalog.record_bytes)
-        ):
-            placed = [((item.offset, index), item) for index, item in enumerate(batch, number)]
-            number += len(batch)
-            if after:
-                placed, after = placed[1:], None
-            yield [entry for entry in placed if piece.holds(entry[0][1])] if stride else placed
+    count = after.number if after else 0
+    reader = RangeReader(context, catalog, number, parsing)
+    for batch in reader.batches(start, stop):
+        if after and after.shard_size and reader.file_size not in (None, after.shard_size):
+            url = printable(redact(shard.url))
+            raise StateError(f"Cannot resume: {url} had {after.shard_size:,} bytes, and now has {reader.file_size:,}.")
+        size = None if strided or not catalog.cuttable or reader.codec else reader.file_size
+        placed = [((record.offset, index, size), record) for index, record in enumerate(batch, count)]
+        count += len(batch)
+        if after:
+            placed, after = placed[1:], None
+        if strided:
+            placed = [(place, record) for place, record in placed if byte_range.holds(place[1])]
+        yield placed

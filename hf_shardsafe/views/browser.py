@@ -18,14 +18,13 @@ from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
-from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.flows import Each
+from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import WHOLE, IndexedNode, Node
-from hf_shardsafe.pipeline.pieces import Concat
-from hf_shardsafe.pipeline.rows import Rows
-from hf_shardsafe.pipeline.shuffle import Shuffled
+from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.node import WHOLE, Node
+from hf_shardsafe.pipeline.optimize.shuffling import shuffled
+from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import in_turn
 from hf_shardsafe.storage.session import Session
@@ -37,8 +36,8 @@ _FETCHES_AHEAD = 16
 
 def _counted(node: Node) -> Node:
     """Random access needs offsets, so shards that would be cut by bytes are scanned, within the limit."""
-    if isinstance(node, Each):
-        return compose.mapped(_counted(node.child), node.op)
+    if isinstance(node, Map):
+        return node.with_inputs(_counted(node.child))
     if not isinstance(node, ByteRangeShards):
         return node
     catalog, limits = node.catalog, node.catalog.storage.limits
@@ -48,7 +47,7 @@ def _counted(node: Node) -> Node:
             'Run `hf-shardsafe index`, load a few of the shards, or pass index="build".'
         )
     source = IndexedShards(replace(catalog, known=IndexInfo("offsets")), node.parsing)
-    return compose.shuffled(source, node.shuffle) if node.shuffle else source
+    return shuffled(source, node.shuffle) if node.shuffle else source
 
 
 class _Rows:
@@ -68,13 +67,13 @@ class _Rows:
             weakref.finalize(self, session.close)
         return self._sessions[os.getpid()]
 
-    def line(self, output_format: OutputFormat) -> IndexedNode:
+    def line(self, output_format: OutputFormat) -> Node:
         node = self.spec.decoded_for(output_format).node
-        if not isinstance(node, IndexedNode):
+        if not node.is_indexed:
             raise ShardSafeError("browse needs rows that can be counted. Call it before filter() or a batched map().")
         return node
 
-    def read(self, line: IndexedNode, positions: Sequence[int]) -> Iterator[Any]:
+    def read(self, line: Node, positions: Sequence[int]) -> Iterator[Any]:
         line.length(self.session)  # with the offsets at hand, every read is a seek
         context = Context(self.session, lane_records=1)
         if isinstance(positions, range) and positions.step == 1:
@@ -83,9 +82,9 @@ class _Rows:
 
     def find(self, key: str) -> Any:
         line = self.line(self.spec.output_format).map_tree(
-            lambda node: node.child if isinstance(node, Shuffled) else node
+            lambda node: node.child if isinstance(node, Shuffle) else node
         )
-        if not all(isinstance(node, IndexedShards | Concat | Rows) for node in line.walk()):
+        if not all(isinstance(node, IndexedShards | Concat | Map) for node in line.walk()):
             raise ShardSafeError("Keys are looked up in the whole dataset. Call browse before take, skip or a split.")
         first = 0
         for source in (node for node in line.walk() if isinstance(node, IndexedShards)):

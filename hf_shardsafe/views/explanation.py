@@ -11,10 +11,9 @@ from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.flows import Chunked, Each, Filter, Groups
-from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Consumer, IndexedNode, Node
-from hf_shardsafe.pipeline.pieces import NodeRead
+from hf_shardsafe.pipeline.node import Node, NodeRead, catalogs
+from hf_shardsafe.pipeline.position import Consumer
+from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Schedule, Topology
@@ -93,7 +92,7 @@ def _bytes(context: Context, extent: Extent, exact: bool) -> int:
     return size * (stop - first) // total
 
 
-def _planned(line: IndexedNode, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
+def _planned(line: Node, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
     schedule = Schedule(total := line.length(context.session), topology)
     for rank in range(topology.world_size):
         reads = (read for worker in range(topology.num_workers) for read in schedule.reads(rank, worker))
@@ -105,8 +104,11 @@ def _planned(line: IndexedNode, context: Context, topology: Topology) -> Iterato
 
 def _by_bytes(node: ByteRangeShards, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
     for rank in range(topology.world_size):
-        pieces = node.pieces(context, Consumer(rank, topology.world_size))
-        yield RankPlan(rank, None, None, 0, None, None), [Extent(node.catalog, *piece, WHOLE_SHARD) for piece in pieces]
+        pieces = node.share(context, Consumer(rank, topology.world_size))
+        yield (
+            RankPlan(rank, None, None, 0, None, None),
+            [Extent(node.catalog, piece.shard, piece.start, piece.stop, WHOLE_SHARD) for piece in pieces],
+        )
 
 
 def explain(
@@ -120,9 +122,9 @@ def explain(
     if spec.whole_split != UNSPLIT:
         raise ShardSafeError("explain does the splitting itself. Give it the dataset from before the split.")
     node: Node = spec.node
-    while isinstance(node, Each | Filter | Chunked | Groups):
-        node = node.child
-    if not isinstance(node, IndexedNode | ByteRangeShards):
+    while not node.is_indexed and (node.handles_rows or isinstance(node, ShuffleInMemory)):
+        (node,) = node.inputs
+    if not node.is_indexed and not isinstance(node, ByteRangeShards):
         raise ShardSafeError(
             f"explain cannot plan {node.signature()} ahead. Give it the dataset from before that step."
         )
@@ -130,9 +132,11 @@ def explain(
     shards = sum(len(catalog.shards) for catalog in sources)
     exact = shards <= _EXACT_BYTES_SHARDS and all(c.known.level == "offsets" and not c.compressed for c in sources)
     picture, ranks = Picture(sources, world_size), []
-    with reading(dataset.epoch) as context:
+    with reading(dataset.epoch, world_size) as context:
         plans = (
-            _planned(node, context, topology) if isinstance(node, IndexedNode) else _by_bytes(node, context, topology)
+            _by_bytes(node, context, topology)
+            if isinstance(node, ByteRangeShards)
+            else _planned(node, context, topology)
         )
         for plan, found in plans:
             picture.add(plan.rank, found)
@@ -140,7 +144,7 @@ def explain(
     notes = [] if exact else ["Bytes are estimated from the shards' sizes."]
     if isinstance(node, ByteRangeShards):
         notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
-    elif spec.line is None:
+    elif not spec.is_counted:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")
     workers = f" x {markup.count_text(num_workers, 'worker')}" if num_workers else ""
     summary = (

@@ -7,8 +7,8 @@ from itertools import islice
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
-from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Consumer
+from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.pipeline.position import Consumer
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.views import markup
 
@@ -20,7 +20,7 @@ def _length(spec: DatasetSpec) -> str:
     sources = catalogs(spec.node)
     if any(catalog.known.level == "bytes" for catalog in sources):
         return "unknown until the shards are indexed (hf-shardsafe index)"
-    if spec.line is None:
+    if not spec.is_counted:
         return "unknown, since a step changes the count"
     if all(catalog.counted for catalog in sources) and (length := spec.length()) is not None:
         return markup.count_text(length, "row")
@@ -29,8 +29,7 @@ def _length(spec: DatasetSpec) -> str:
 
 def _first_rows(spec: DatasetSpec) -> str:
     needs_counts = any(
-        node.label in _ORDERING_LABELS or getattr(node, "start", 0) or getattr(node, "parts", None)
-        for node in spec.node.walk()
+        node.label in _ORDERING_LABELS or getattr(node, "first", 0) or node.fixed_part for node in spec.node.walk()
     )
     node, note, consumer = spec.node, "", Consumer(*spec.split, remainder=spec.remainder)
     if (needs_counts or spec.split != UNSPLIT) and not all(
@@ -44,7 +43,8 @@ def _first_rows(spec: DatasetSpec) -> str:
         spec = replace(spec, node=stored[0].with_inputs(source))
         note, consumer = markup.note("The first stored records, before any shuffle, split or transform."), Consumer()
     with reading() as context:
-        rows = list(islice(spec.decoded_for(OutputFormat("arrow")).node.stream(context, consumer, None).rows, _ROWS))
+        streamer = spec.decoded_for(OutputFormat("arrow")).node.streamer
+        rows = list(islice(streamer.resume(context, streamer.start(context, consumer)).rows, _ROWS))
     return markup.rows_table(rows) + note
 
 

@@ -156,7 +156,7 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
         (load(other).shuffle(seed=11), state, f"{state['data']}.*4 shards"),
         (load(uneven).shuffle(seed=11, buffer_size=5), state, r"1000.*5"),
         (load(uneven, index="off").shuffle(seed=11), state, r"offsets.*bytes"),
-        (dataset, {**state, "version": 2}, r"version 2.*1"),
+        (dataset, {**state, "version": 3}, r"version 3.*2"),
         (dataset, dataset.state_dict(), r"'dataset'.*'loader'"),
         (dataset, {**state, "history": [{}]}, "damaged"),
         (dataset, {}, "not a state"),
@@ -165,13 +165,14 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
             DataLoader(target).load_state_dict(saved)
 
 
-def test_after_a_filter_only_the_same_topology_resumes(uneven):
+def test_after_a_filter_any_topology_resumes(uneven):
     dataset = load(uneven).shuffle(seed=0, buffer_size=9).filter(lambda row: row["cls"] % 3)
     whole = batches(DataLoader(dataset, 5, num_workers=3))
     _, state = run(dataset, 1, steps=4, batch_size=5, num_workers=3)
     assert run(dataset, 1, state, batch_size=5, num_workers=3)[0] == [whole[4:]]
-    with pytest.raises(ShardSafeError, match=r"'num_workers': 3.*'num_workers': 2"):
-        run(dataset, 1, state, batch_size=5, num_workers=2)
+    for workers in (0, 2):
+        rest = flat(flat(run(dataset, 1, state, batch_size=3, num_workers=workers)[0]))
+        assert sorted(rest) == sorted(flat(whole[4:]))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -254,7 +255,7 @@ def test_workers_with_a_tiny_or_no_share_of_a_repeated_source(uneven):
     assert sorted(n for n in seen if n >= 0) == EVERYTHING
     assert 100 <= seen.count(-1) <= 103
     counts = Counter(flat(batches(DataLoader(large.take(33).filter(bool).repeat(None).take(330), 32, num_workers=2))))
-    assert (sum(counts.values()), max(counts.values())) == (330, 11)
+    assert (sum(counts.values()), max(counts.values())) == (330, 10)
 
 
 def test_a_loaded_open_seed_survives_a_copy_and_a_datasets_state_is_refused(uneven):

@@ -124,7 +124,7 @@ def filtered_resume():
         steps.append(batch["cls"].tolist())
         states.append(through_json(loader.state_dict()))
     rests = {}
-    for done in (1, 5):
+    for done in (1, 3):
         resumed = agreed("pad", num_workers=2)
         resumed.load_state_dict(states[done - 1])
         rests[done] = trained(resumed)
@@ -210,7 +210,7 @@ for run in SCENARIOS:
             outcome = {"error": f"{type(error).__name__}: {error}"}
     results[run.__name__] = {**outcome, "warnings": [str(w.message) for w in caught if "Shard" in w.category.__name__]}
     dist.barrier()
-    job.board().erase("conflict")  # a real job would have ended
+    job.job_store().erase("conflict")  # a real job would have ended
     dist.barrier()
 assert not ranks._unsent
 (folder / f"rank{rank}.json").write_text(json.dumps(results))

@@ -10,6 +10,7 @@ from support.shards import flat, write_shards
 
 EVERYTHING = set(range(103))
 LOPSIDED = {n for n in EVERYTHING if n < 40 or n % 10 == 0}
+GLOBAL_BATCH = 4 * 4
 
 
 @pytest.fixture(scope="module")
@@ -67,29 +68,40 @@ def test_a_seed_for_each_rank_gives_one_state(job):
     assert all(rank["state"] == ranks[0]["state"] for rank in ranks)
 
 
-def test_unknown_counts_are_agreed(job):
+def test_ranks_that_run_out_take_over_unread_rows(job):
     runs = {name: [rank[name] for rank in job("filtered")] for name in job("filtered")[0]}
-    assert_even(runs["pad"], LOPSIDED, 7)
+    assert_even(runs["pad"], LOPSIDED)
     assert_even(runs["bytes"], EVERYTHING)
     assert_even(runs["borrowed"], set(range(30)))
-    assert runs["drop"] == [batches[:1] for batches in runs["keep"]]
+    assert len(flat(flat(runs["pad"]))) < len(LOPSIDED) + GLOBAL_BATCH
+    assert len(flat(flat(runs["bytes"]))) < len(EVERYTHING) + GLOBAL_BATCH
+    kept = flat(flat(runs["drop"]))
+    assert len({len(batches) for batches in runs["drop"]}) == 1
+    assert len(LOPSIDED) - GLOBAL_BATCH < len(kept) == len(LOPSIDED.intersection(kept))
     assert sorted(flat(flat(runs["keep"]))) == sorted(LOPSIDED)
-    assert ["uneven" in "".join(warned) for warned in job("filtered", "warnings")] == [False, True, True, True]
+    assert max(map(len, runs["keep"])) - min(map(len, runs["keep"])) <= 1
 
 
 def test_an_agreed_epoch_resumes_exactly(job):
     for rank in job("filtered_resume"):
         assert rank["states"] == job("filtered_resume")[0]["states"]
-        assert rank["rests"] == {"1": rank["steps"][1:], "5": rank["steps"][5:]}
+        assert rank["rests"] == {"1": rank["steps"][1:], "3": rank["steps"][3:]}
+
+
+def whole_epoch(job):
+    return len(job("filtered")[0]["pad"])
 
 
 def test_nobody_is_stranded(job):
-    assert job("leaves_early") == [[2, 7]] * 4
+    assert job("leaves_early") == [[2, whole_epoch(job)]] * 4
     assert ["Rank 2 left the loop" in "".join(w) for w in job("leaves_early", "warnings")] == [True, True, False, True]
     errors = job("fails", "error")
     assert errors.pop(2).startswith("ZeroDivisionError")
     assert all("Rank 2 failed with ZeroDivisionError" in error for error in errors)
-    assert job("some_ranks_only") == [[12, 11, 7], [None, 0, 7], [None, 0, 7], [None, 11, 7]]
+    alone, in_a_pair, together = zip(*job("some_ranks_only"), strict=True)
+    assert alone == (12, None, None, None)
+    assert in_a_pair in [(steps, 0, 0, steps) for steps in (6, 7)]
+    assert set(together) == {whole_epoch(job)}
 
 
 def test_replicas_get_the_same_batches(job):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.shards import flat
 
-from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange, cut_ranges, widen
+from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange, RangeCutter, widen
 from hf_shardsafe.plan.hashing import permutation
 from hf_shardsafe.plan.mixture import Mixture
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Schedule, Topology
@@ -125,10 +125,12 @@ def test_a_mixture_draws_each_source_in_order_from_any_position(lengths, key, da
 @given(st.lists(st.integers(0, 10**10), min_size=1, max_size=6), st.integers(1, 9), st.integers(1, 4), st.booleans())
 def test_byte_cuts_tile_every_shard(sizes, ranks, workers, whole):
     everything = [ByteRange(number) for number in range(len(sizes))]
-    shares = [cut_ranges(everything, sizes, ranks, rank, whole=whole) for rank in range(ranks)]
-    parts = [cut_ranges(share, sizes, workers, worker, whole=whole) for share in shares for worker in range(workers)]
+    shares = [RangeCutter(everything, sizes, whole=whole).part(ranks, rank) for rank in range(ranks)]
+    parts = [
+        RangeCutter(share, sizes, whole=whole).part(workers, worker) for share in shares for worker in range(workers)
+    ]
     assert all(parts)
     for number in range(len(sizes)):
-        edges = sorted(piece[1:] for part in parts for piece in widen(part, sizes, 16, 0) if piece.shard == number)
+        edges = sorted(piece[1:3] for part in parts for piece in widen(part, sizes, 16, 0) if piece.shard == number)
         assert (edges[0][0], edges[-1][1]) == (0, WHOLE_SHARD)
         assert all(before[1] == after[0] for before, after in pairwise(edges))

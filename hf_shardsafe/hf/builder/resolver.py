@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.formats.base import CorruptRecord, Format, ParseOptions, Record
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context
@@ -70,4 +70,4 @@ class SourceResolver:
     def node(self, shards: Sequence[Shard], decode: Decode) -> Node:
         catalog, _ = self.open(shards)
         source = ByteRangeShards if catalog.known.level == "bytes" else IndexedShards
-        return compose.mapped(source(catalog, replace(catalog.parsing, wanted=decode.wanted())), decode)
+        return mapped(source(catalog, replace(catalog.parsing, wanted=decode.wanted())), decode)

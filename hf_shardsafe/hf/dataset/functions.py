@@ -18,8 +18,8 @@ from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.decode.output_format import OutputFormat, row_converter
 from hf_shardsafe.decode.tables import Row, misfit, rows_from, table_from
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.pipeline.node import RowOp
-from hf_shardsafe.pipeline.rows import chunks
+from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 AWAITED_ROWS = 256
@@ -74,7 +74,7 @@ class Map(RowOp):
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Any]:
         call, present = self.call, self.call.output_format.for_rows()
         if self.reads_ahead:
-            for chunk in chunks(rows, AWAITED_ROWS):
+            for chunk in chunked(rows, AWAITED_ROWS):
                 shown = [row if row is None or not present else present(row) for row in chunk]
                 given = {index: dict(row) for index, row in enumerate(shown) if row is not None}
                 results = iter(_gather(context, [call(row, first + index) for index, row in given.items()]))
@@ -115,7 +115,7 @@ class Batched:
     def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
         call, output_format = self.call, self.call.output_format
         table = output_format.is_table
-        batches = [b for b in chunks(iter(rows), self.size) if not (self.drop_last and len(b) < (self.size or 0))]
+        batches = [b for b in chunked(iter(rows), self.size) if not (self.drop_last and len(b) < (self.size or 0))]
         if self.as_lists or table:
             inputs = list(map(output_format.for_batches(), batches))
         else:

@@ -3,44 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import JobError, ShardSafeError, warn
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
+from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, reader_refusal
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
-from hf_shardsafe.hf.ranks import confirm_same_data, send_pending
+from hf_shardsafe.hf.ranks import send_pending
 from hf_shardsafe.integrations.hooks import callers
-from hf_shardsafe.loading import state
-from hf_shardsafe.pipeline.indexed_shards import catalogs
-from hf_shardsafe.pipeline.node import Consumer, IndexedNode
-from hf_shardsafe.pipeline.rows import chunks
+from hf_shardsafe.loading.consistency import confirm_same_data
+from hf_shardsafe.loading.state import State
+from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.position import Consumer, Position, dump_position
+from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.views.preview import dataset_html
 
 #: Libraries hold back ranks and workers beyond `num_shards`, and this dataset divides any number of ways.
 _AMPLE_SHARDS = 1024
 
+#: All our datasets in this process.
+ALIVE: WeakSet[Iteration] = WeakSet()
+
+
+class _Pass:
+    """One iteration, as `state_dict()` sees it."""
+
+    def __init__(self, start: SavedPosition, node: Node, counts_rows: bool, unread: Callable[[], Position | None]):
+        self.node, self._start, self._counts_rows, self._unread = node, start, counts_rows, unread
+        self.rows = 0
+        self.finished = False
+
+    def close(self) -> None:
+        """Let go of the open files."""
+        position = self._unread()
+        self._unread = lambda: position
+
+    def position(self) -> SavedPosition:
+        before = self._start.position
+        if self._counts_rows:
+            given = (before[0] if isinstance(before, list) else int(before or 0)) + self.rows
+            return replace(self._start, position=given, finished=self.finished)
+        return replace(self._start, position=dump_position(self._unread()), finished=self.finished)
+
 
 class Iteration(compat.IterableDataset):
     def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
         self._spec = spec
-        self._epoch_was_set, self._epoch_at_load = False, 0
-        self._to_resume: dict[str, Any] | None = None
-        self._current: Callable[[], dict[str, Any]] | None = None
+        self._epoch_was_set = False
+        self._to_resume: tuple[SavedPosition, Node] | None = None
+        self._latest_pass: _Pass | None = None
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
         self.stored_info().features = spec.features
+        self._hook_into_datasets()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_current": None}
+        return {**self.__dict__, "_latest_pass": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._hook_into_datasets()
+
+    def _hook_into_datasets(self) -> None:
+        """Also where a dataset was only unpickled, `split_dataset_by_node` must go by record."""
+        from hf_shardsafe.hf import combine  # it imports this module
+
+        ALIVE.add(self)
+        combine.install()
 
     @property
     def info(self) -> Any:
-        if self._spec.borrowed and job.board():
+        if self._spec.borrowed and job.job_store():
             self._spec = self._spec.with_features(self._spec.borrowed.fetch())
             self.stored_info().features = self._spec.features
         return self.stored_info()
@@ -52,7 +92,9 @@ class Iteration(compat.IterableDataset):
 
     @property
     def num_shards(self) -> int:
-        return max(sum(len(catalog.shards) for catalog in catalogs(self._spec.node)), _AMPLE_SHARDS, job.live()[1])
+        return max(
+            sum(len(catalog.shards) for catalog in catalogs(self._spec.node)), _AMPLE_SHARDS, job.live().world_size
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -77,111 +119,135 @@ class Iteration(compat.IterableDataset):
         return dataset_html(self._spec)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of a shuffle.
+
+        Args:
+            epoch: A loaded position is only used if it lies in this epoch.
+
+        Example:
+            >>> ds.set_epoch(ds.epoch + 1)
+        """
         spec = self._spec
         send_pending()
-        if job.live()[1] > 1 and callers.accelerate_divides():
+        if job.live().world_size > 1 and callers.accelerate_divides():
             if spec.whole_split != UNSPLIT:
                 raise JobError(
                     "This dataset is already split among the ranks, and Accelerate is about to divide one rank's part "
                     "again, which would lose the rest. Give Accelerate and Trainer the whole dataset."
                 )
-            confirm_same_data(spec.node, None)
+            confirm_same_data(spec.node)
         self._epoch_was_set = True
         super().set_epoch(epoch)
 
-    def _state(self, seeds: list[int] | None, epoch: int, consumer: Consumer | None, position: Any) -> dict[str, Any]:
-        described = state.describe(self._spec.node, "dataset")
-        reader = consumer and _reader(self._spec, consumer)
-        return {
-            **described,
-            "seeds": seeds or described["seeds"],
-            "epoch": epoch,
-            "reader": reader,
-            "position": position,
-        }
+    def take_epoch_of(self, other: Iteration) -> None:
+        self._epoch_was_set = other._epoch_was_set
+        if other.epoch:
+            super().set_epoch(other.epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position of this process's latest iteration. It is exact under shuffle, and resumes by seeking."""
-        if self._current:
-            return self._current()
-        return deepcopy(self._to_resume) if self._to_resume else self._state(None, self.epoch, None, None)
+    def state_dict(self) -> State:
+        """The position of this process's latest iteration, as JSON. It is exact under shuffle, and resumes by seeking.
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Iterations start from this position until one of them reaches the end, or `set_epoch` names another epoch."""
-        state.check(state_dict, self._spec.node, "dataset", "epoch", "reader", "position")
-        self._to_resume, self._current = deepcopy(dict(state_dict)), None
-        self._epoch_at_load = self.epoch
+        Example:
+            >>> rows = iter(ds)
+            >>> next(rows)
+            >>> state = ds.state_dict()
+        """
+        if self._latest_pass:
+            return self._latest_pass.position().stored(self._spec, self._latest_pass.node)
+        position, node = self._to_resume or (SavedPosition(self.epoch, self._spec.node.seeds()), self._spec.node)
+        return position.stored(self._spec, node)
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Iterations start from this position until one of them reaches the end, or `set_epoch` names another epoch.
+
+        Args:
+            state_dict: From the same rank and worker. Unless `set_epoch` was called, its epoch becomes `ds.epoch`.
+
+        Example:
+            >>> ds.load_state_dict(state)
+        """
+        position, node = SavedPosition.restored(state_dict, self._spec)
+        self._to_resume, self._latest_pass = (position, node), None
+        if not self._epoch_was_set:
+            super().set_epoch(position.epoch)
 
     @property
     def has_loaded_state(self) -> bool:
-        return self._to_resume is not None and self._to_resume["position"] is not None
+        return self._to_resume is not None and self._to_resume[0].reader is not None
 
-    def _start(self, consumer: Consumer) -> tuple[list[int] | None, int, Any]:
-        saved = self._to_resume
-        # A persistent worker learns of set_epoch only by the epoch's changing.
-        if saved and (self._epoch_was_set or self.epoch != self._epoch_at_load) and saved["epoch"] != self.epoch:
-            if saved["epoch"] > self.epoch:
-                warn(
-                    f"The loaded state is for epoch {saved['epoch']}, but set_epoch({self.epoch}) was called: not used."
-                )
-            saved = None
-        if not saved:
-            return None, self.epoch, None
-        if saved["reader"] not in (None, reader := _reader(self._spec, consumer)):
-            fix = "A dataset's state belongs to one reader. hf_shardsafe.DataLoader resumes on any topology."
-            raise state.refusal("the reader", saved["reader"], reader, fix)
-        return saved["seeds"], saved["epoch"], saved["position"]
+    def _start(self, consumer: Consumer) -> tuple[SavedPosition, Node]:
+        reader = reader_of(self._spec, consumer)
+        if self._to_resume:
+            saved, node = self._to_resume
+            if saved.epoch > self.epoch:
+                warn(f"The loaded state is for epoch {saved.epoch}, but set_epoch({self.epoch}) was called: not used.")
+            elif saved.epoch == self.epoch:
+                if saved.reader not in (None, reader):
+                    raise reader_refusal(saved.reader, reader)
+                return replace(saved, reader=reader), node.with_seeds(saved.seeds)
+        return SavedPosition(self.epoch, self._spec.node.seeds(), reader), self._spec.node
 
     def _mention_uneven(self) -> None:
         spec = self._spec
-        ranks = spec.whole_split[1]
-        if (
-            ranks > 1
-            and spec.remainder != "keep"
-            and not (isinstance(spec.node, IndexedNode) and (spec.line or spec.remainder == "pad"))
-        ):
-            uncounted = any(catalog.known.level == "bytes" for catalog in catalogs(spec.node))
-            cause = (
-                "The shards have no index, so they are cut by bytes" if uncounted else "A step changes the row count"
-            )
-            fix = "Run `hf-shardsafe index`, or use" if uncounted else "Use"
-            message = f"{cause}: ranks may take different numbers of steps. {fix} hf_shardsafe.DataLoader."
-            if uncounted and spec.asked_remainder:
-                raise ShardSafeError(f'remainder="{spec.remainder}" cannot be kept to. {message}')
-            if not job.worker()[0]:
-                spec.once.warn("uneven", message)
+        stays_level = spec.is_counted or (spec.node.is_indexed and spec.remainder == "pad") or spec.node.is_endless
+        if spec.whole_split.world_size == 1 or spec.remainder == "keep" or stays_level:
+            return
+        uncounted = any(catalog.known.level == "bytes" for catalog in catalogs(spec.node))
+        cause = "The shards have no index, so they are cut by bytes" if uncounted else "A step changes the row count"
+        fix = "Run `hf-shardsafe index`, or use" if uncounted else "Use"
+        message = (
+            f"{cause}: ranks may take different numbers of steps, and then hang in a collective. "
+            f"{fix} hf_shardsafe.DataLoader, whose ranks take over each other's unread rows."
+        )
+        if uncounted and spec.asked_remainder:
+            raise ShardSafeError(f'remainder="{spec.remainder}" cannot be kept to. {message}')
+        if not job.worker().id:
+            spec.once.warn("uneven", message)
 
-    def _rows(self, output_format: OutputFormat) -> Iterator[Any]:
-        spec, (worker, workers) = self._spec, job.worker()
-        if spec.whole_split[1] == job.live()[1] > 1:
-            confirm_same_data(spec.node, None)
+    def _consumer(self) -> Consumer:
+        spec, worker = self._spec, job.worker()
+        batch_size = (spec.batch_size or callers.torch_batch_size() or 1) if worker.num_workers > 1 else 1
+        return Consumer(*spec.split, worker.id, worker.num_workers, batch_size, spec.remainder)
+
+    def _rows(self, output_format: OutputFormat) -> Iterator[Row]:
+        spec = self._spec
         send_pending()
+        if spec.whole_split.world_size == job.live().world_size > 1:
+            confirm_same_data(spec.node)
         self._mention_uneven()
-        batch_size = (spec.batch_size or callers.torch_batch_size() or 1) if workers > 1 else 1
-        consumer = Consumer(*spec.split, worker, workers, batch_size, spec.remainder)
-        seeds, epoch, position = self._start(consumer)
-        node = spec.decoded_for(output_format).node
-        if spec.split != UNSPLIT and not worker:
+        consumer = self._consumer()
+        start, node = self._start(consumer)
+        if spec.split != UNSPLIT and not consumer.worker:
             spec.length()  # logs the remainder
-        with reading(epoch) as context:
-            stream = (node.reseeded(seeds) if seeds else node).stream(context, consumer, position)
-            where = stream.position
-            self._current = lambda: self._state(seeds, epoch, consumer, where())
+        decoded = replace(spec, node=node).decoded_for(output_format).node
+        with reading(start.epoch, spec.split.world_size if start.rules > 1 else 1) as context:
+            stream = decoded.streamer.resume(context, start.start(decoded, context, consumer))
+            self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, stream.position)
             try:
-                yield from stream.rows
+                for this_pass.rows, row in enumerate(stream.rows, 1):
+                    yield row
             finally:
-                position = where()
-                where = lambda: position  # noqa: E731 - lets go of the open files
-        self._to_resume = None
+                this_pass.close()
+        this_pass.finished, self._to_resume = True, None
 
     def __iter__(self) -> Iterator[Any]:
-        self._current = None
+        self._latest_pass = None
         return self._spec.output_format.rows(self._rows(self._spec.output_format))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        """Iterate over batches, each with a list or an array for every column.
+
+        Args:
+            batch_size: The rows in each.
+            drop_last_batch: Leave out a last batch that is short.
+
+        Example:
+            >>> for batch in ds.iter(32):
+            ...     print(batch["__key__"])
+        """
         output_format = self._spec.output_format
         present = output_format.for_batches()
-        for rows in chunks(self._rows(output_format), batch_size if batch_size and batch_size > 0 else None):
+        for rows in chunked(self._rows(output_format), batch_size if batch_size and batch_size > 0 else None):
             if not drop_last_batch or len(rows) == batch_size:
                 yield present(rows)
 
@@ -195,16 +261,3 @@ class Iteration(compat.IterableDataset):
         spec = self.with_known_features()._spec.bound()
         files = max(1, sum(len(catalog.shards) for catalog in catalogs(spec.node)))
         return Iteration(spec, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)
-
-
-def _reader(spec: DatasetSpec, consumer: Consumer) -> dict[str, Any]:
-    """What a position depends on. Ranks of a counted dataset advance alike, so one's state serves them all."""
-    rank, world_size = spec.whole_split
-    alike = spec.line is not None and (consumer.num_workers == 1 or consumer.remainder != "keep")
-    return {
-        "rank": None if alike else rank,
-        "world_size": world_size,
-        "worker": consumer.worker,
-        "num_workers": consumer.num_workers,
-        "batch_size": consumer.batch_size,
-    }

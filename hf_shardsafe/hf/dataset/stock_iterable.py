@@ -12,11 +12,16 @@ from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.pipeline import compose
-from hf_shardsafe.pipeline.node import Consumer, ShuffleOptions
+from hf_shardsafe.pipeline.node import ShuffleOptions
+from hf_shardsafe.pipeline.optimize.shuffling import shuffled
+from hf_shardsafe.pipeline.optimize.slicing import sharded
+from hf_shardsafe.pipeline.position import Consumer, dump_position, load_position
+from hf_shardsafe.pipeline.version_1 import migrated, under_version_1_rules
 from hf_shardsafe.reader.context import reading
 
 _WINDOW = 100  # the stock buffer above does the rest
+#: Marks a position in an epoch that a state of version 1 began. The positions of such a state are JSON lists.
+_VERSION_1 = "rules=1 "
 
 
 class StockExamplesIterable(compat.ExamplesIterable):
@@ -31,19 +36,28 @@ class StockExamplesIterable(compat.ExamplesIterable):
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> StockExamplesIterable:
         spec = self._spec.bound()
         parts = max(1, len(range(index, self._parts, num_shards)))
-        return StockExamplesIterable(replace(spec, node=compose.sharded(spec.node, num_shards, index)), parts)
+        return StockExamplesIterable(replace(spec, node=sharded(spec.node, num_shards, index)), parts)
 
     def shuffle_data_sources(self, generator: Any) -> StockExamplesIterable:
         shuffle = ShuffleOptions(int(deepcopy(generator).integers(1 << 53)), _WINDOW)
-        return StockExamplesIterable(replace(self._spec, node=compose.shuffled(self._spec.node, shuffle)), self._parts)
+        return StockExamplesIterable(replace(self._spec, node=shuffled(self._spec.node, shuffle)), self._parts)
 
     def rows(self, position: str) -> Iterator[tuple[Any, str]]:
         spec = self._spec.bound().decoded_for(OutputFormat("arrow" if self._spec.features else None))
         # The stock dataset casts each row to the features, so whatever that would change is refused first.
         encoder = Encoder(spec.features) if spec.features else None
         with reading() as context:
-            stream = spec.node.stream(context, Consumer(), json.loads(position or "null"))
+            node, prefix = spec.node, _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
+            if prefix:
+                node = under_version_1_rules(node)
+            if position.startswith("["):
+                start = migrated(node, context, Consumer(), json.loads(position))
+            elif position:
+                start = load_position(position.removeprefix(prefix))
+            else:
+                start = node.streamer.start(context, Consumer())
+            stream = node.streamer.resume(context, start)
             for row in stream.rows:
                 if encoder:
                     row = {name: values[0] for name, values in encoder.columns([row]).items()}
-                yield row, json.dumps(stream.position())
+                yield row, prefix + dump_position(stream.position())

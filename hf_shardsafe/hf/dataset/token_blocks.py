@@ -12,14 +12,16 @@ from hf_shardsafe import compat
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import Record
+from hf_shardsafe.hf.dataset.decoders import decoder_of
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.scan import Measure
-from hf_shardsafe.pipeline import compose
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards, catalogs
-from hf_shardsafe.pipeline.shuffle import Shuffled
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.optimize.shuffling import shuffled
+from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 
 
@@ -60,16 +62,19 @@ def token_blocks(dataset: Any, column: str, block_size: int) -> StreamingDataset
     The documents' lengths are scanned once and cached, so `len` is exact, and the blocks split, shuffle and
     resume as records do. The tokens after the last whole block are left out. No token is delivered twice in
     an epoch, unless the dataset was loaded with `remainder="pad"`.
+
+    Args:
+        dataset: A streaming dataset as loaded, or only shuffled or split.
+        column: A column of flat integer arrays.
+        block_size: The tokens in each row.
+
+    Example:
+        >>> blocks = hf_shardsafe.token_blocks(documents, "npy", 1024).shuffle(seed=0)
     """
     spec = spec_of(dataset, "token_blocks")
-    node: Any = spec.node
-    plain = all(isinstance(step, IndexedShards | ByteRangeShards | Shuffled) for step in list(node.walk())[1:])
-    if (
-        not plain
-        or not isinstance(decode := getattr(node, "op", None), Decode)
-        or decode.skips
-        or spec.built_in != UNSPLIT
-    ):
+    node, decode = spec.node, decoder_of(spec.node)
+    plain = all(type(step) in (IndexedShards, ByteRangeShards, Shuffle) for step in list(node.walk())[1:])
+    if not plain or decode is None or decode.skips or spec.built_in != UNSPLIT:
         raise ShardSafeError(
             "token_blocks counts tokens ahead, so it needs the dataset as loaded (or only shuffled or split), "
             'with on_error="raise". Apply other steps to its result.'
@@ -85,9 +90,9 @@ def token_blocks(dataset: Any, column: str, block_size: int) -> StreamingDataset
     measure = Measure(f"tokens {column}", tokens.wanted, tokens.count)
     catalog = replace(catalogs(node)[0], known=IndexInfo("offsets"), measure=measure, once=Once())
     source = IndexedShards(catalog, replace(catalog.parsing, wanted=tokens.wanted))
-    blocks: Any = TokenBlocks(source, column, int(block_size), tokens, element.dtype)
+    blocks: Node = TokenBlocks(source, column, int(block_size), tokens, element.dtype)
     for shuffle in node.shuffles():
-        blocks = compose.shuffled(blocks, shuffle)
+        blocks = shuffled(blocks, shuffle)
     spec = replace(spec.with_features(features), asked_remainder=spec.asked_remainder or "drop", share_scan=True)
     packed: StreamingDataset = dataset.derived(spec, blocks)
     return packed

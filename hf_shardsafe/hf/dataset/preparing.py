@@ -1,0 +1,83 @@
+"""Work that the main process does once, and shares with the other ranks, before any worker reads."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hf_shardsafe import compat
+from hf_shardsafe.distributed import job
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.position import dump_position, expect, load_position
+from hf_shardsafe.pipeline.slice.by_row import Landmarks, RowSlice
+from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.plan.runs import END
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.session import Session
+
+#: A longer slice would keep the job waiting for its first batch.
+_LONGEST_LOOK_AHEAD = 4 << 30
+
+
+def _shared_work(node: Node) -> job.SharedWork | None:
+    return job.SharedWork.of_this_job(max(catalog.storage.limits.wait_seconds for catalog in catalogs(node)))
+
+
+def share_stated_counts(node: Node, session: Session) -> None:
+    for catalog in catalogs(node):
+        if catalog.known.level == "counts" and (shared := _shared_work(node)):
+            catalog.share_stated_counts(session, shared)
+
+
+def learn_counts_and_sizes(node: Node, *, share_scan: bool) -> None:
+    with Session() as session:
+        share_stated_counts(node, session)
+        for step in node.walk():
+            if isinstance(step, IndexedShards):
+                step.catalog.counts(session, _shared_work(step) if share_scan else None)
+            elif isinstance(step, ByteRangeShards):
+                step.sizes(session)
+
+
+def with_landmarks(node: Node) -> Node:
+    """In a process group, one rank reads each `take` of uncounted rows, so that the others can seek to their parts."""
+    if isinstance(node, RowSlice):  # what lies below it has a lone reader
+        shared = _shared_work(node) if _is_worth_finding(node) else None
+        return replace(node, found=_landmarks(node, shared)) if shared else node
+    return node.with_inputs(*map(with_landmarks, node.inputs))
+
+
+def _is_worth_finding(node: RowSlice) -> bool:
+    if node.landmarks or node.end == END or node.tied_to_topology():
+        return False
+    sizes = (min(node.end * source.record_bytes, source.listed_bytes or END) for source in catalogs(node))
+    return max(sizes) <= _LONGEST_LOOK_AHEAD
+
+
+def _landmarks(node: RowSlice, shared: job.SharedWork) -> Landmarks:
+    """Every rank would find the same ones, so one that gets no answer just looks for itself."""
+    name = _task_name(node)
+    is_mine = name is None or shared.claim(name)
+    if name and not is_mine and (text := shared.collect(name)):
+        return expect(Landmarks, load_position(text.decode()) or ())
+    text = b""
+    try:
+        with Session() as session:
+            found = node.find_landmarks(Context(session, error_budget=ErrorBudget(quiet=True)))
+        text = dump_position(found).encode()
+    finally:
+        if name and is_mine:
+            shared.publish(name, text)
+    return found
+
+
+def _task_name(node: RowSlice) -> str | None:
+    """Two slices can differ in nothing but a filter's function, so that is part of the name."""
+    functions = [value for step in node.walk() for value in vars(step).values() if callable(value)]
+    try:
+        code = compat.hash_value(functions)
+    except Exception:  # it cannot be pickled
+        return None
+    return digest("landmarks", [source.identity for source in catalogs(node)], node.signature(), node.seeds(), code)

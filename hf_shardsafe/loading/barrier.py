@@ -1,0 +1,302 @@
+"""Where the ranks meet before each step.
+
+A meeting is a round. Each rank leaves a report in the store and adds itself to one counter. The last to arrive decides,
+and the others read its verdict. So a rank reads the same few bytes on any world size. Reports are only read by that
+last rank when someone has run out, and by `state_dict()`, which needs no other rank's help.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple, Protocol
+
+from hf_shardsafe.distributed.job import PROCESS_ID, RankInfo
+from hf_shardsafe.distributed.store import poll
+from hf_shardsafe.errors import JobError
+from hf_shardsafe.loading.progress import RankProgress, RankTexts
+from hf_shardsafe.loading.workload import Channel
+from hf_shardsafe.pipeline.position import Position, dump_position
+
+# No rank is more than one step ahead of another, and Lightning saves the state of one step before.
+_STEPS_KEPT = 3
+# A replica in a later pipeline stage reads a step long after the first.
+_STEPS_KEPT_FOR_REPLICAS = 128
+_VERDICTS_KEPT_FOR_REPLICAS = 1024
+#: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
+_SMALL_WORLD = 64
+_EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
+
+
+class StepReport(NamedTuple):
+    """A rank's situation before `step`. `progress` is where it stands once it has handed out its batch of `rows`.
+
+    `left_out` counts the rows in short batches that `drop_last` has held back.
+    """
+
+    step: int
+    progress: RankProgress
+    rows: int
+    left_out: int = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return not self.rows
+
+
+class Verdict(NamedTuple):
+    """What to do. "step": go on. "again": take up new positions, and meet again. "end": the epoch is over."""
+
+    outcome: Literal["step", "again", "end", "left", "failed"] = "step"
+    #: How many ranks had no batch.
+    exhausted: int = 0
+    #: At the end: the rows that were read and not handed out, and an estimate of those that were not read.
+    dropped: int = 0
+    unread: int = 0
+    #: Who left or failed, and how.
+    rank: int = 0
+    cause: str = ""
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    #: For "again": each rank's new positions.
+    moved: Mapping[int, RankProgress] | None = None
+
+
+#: From the number of ranks that have run out, and a way to get the reports.
+Decide = Callable[[int, Callable[[], Mapping[int, StepReport]]], Decision]
+
+
+class Barrier(Protocol):
+    #: How many ranks are expected.
+    present: int
+
+    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        """Wait for the others. Returns the verdict, and for "again", this rank's new positions."""
+
+    def go_on_without(self, ranks: int) -> None:
+        """So many ranks end with the round that has just been held."""
+
+    def ranks_at(self, report: StepReport) -> RankTexts:
+        """Where all ranks stood at the step of a recent report."""
+
+    def leave(self, how: Literal["finished", "exhausted", "left", "failed"], cause: str = "") -> None: ...
+
+
+class LoneBarrier:
+    """For a rank that has no one to wait for."""
+
+    present = 1
+
+    def __init__(self, me: RankInfo) -> None:
+        self._me = me
+
+    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        verdict, moved = decide(report.exhausted, lambda: {self._me.rank: report})
+        return verdict, moved[self._me.rank] if moved else None
+
+    def go_on_without(self, ranks: int) -> None:
+        pass
+
+    def ranks_at(self, report: StepReport) -> RankTexts:
+        return tuple(report.progress.dump() if rank == self._me.rank else None for rank in range(self._me.world_size))
+
+    def leave(self, how: str, cause: str = "") -> None:
+        pass
+
+
+class StepBarrier:
+    """One pass of the ranks that share `channel`. `start` describes where it begins, which must be the same for all."""
+
+    def __init__(self, channel: Channel, me: RankInfo, number: int, start: str) -> None:
+        self._channel, self._me, self._start = channel, me, start
+        self._store = channel.store.under("pass", number)
+        self.present = me.world_size
+        self.has_replicas = channel.processes > me.world_size
+        self._steps_kept = _STEPS_KEPT_FOR_REPLICAS if self.has_replicas else _STEPS_KEPT
+        self._verdicts_kept = _VERDICTS_KEPT_FOR_REPLICAS if self.has_replicas else 1
+        self._round = 0
+        self._waiting = False
+        self._latest: list[StepReport] = []
+        self._claim = ""
+        self._farewells: list[int] = []
+        self._report_slots: set[int] = set()
+        self._moved_slots: set[int] = set()
+        self._dumped: dict[int, tuple[Position | None, str]] = {}
+        self._copied: dict[int, RankTexts] = {}
+
+    # A round.
+
+    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        if not self._round:
+            self._check_start()
+        self._latest = [*(one for one in self._latest[-2:] if one.step < report.step), report]
+        self._report_slots.add(slot := report.step % self._steps_kept)
+        self._waiting = True
+        if self._speaks_for_rank():
+            self._store.put(f"report/{slot}/{self._me.rank}", self._dump(report))
+            exhausted, arrived = divmod(
+                self._store.add(f"count/{self._round}", 1 + _EXHAUSTED * report.exhausted), _EXHAUSTED
+            )
+            if arrived == self.present:
+                self._announce(decide(exhausted, lambda: self._reports(report.step)))
+        verdict, progress = self._await_verdict(report.step), None
+        if verdict.outcome == "again":
+            self._moved_slots.add(slot := self._round % self._steps_kept)
+            progress = self._moved_to_me(slot)
+        self._waiting = False
+        self._round += 1
+        return verdict, progress
+
+    def go_on_without(self, ranks: int) -> None:
+        """Nothing will show that they have read their last verdict, so it stays until the end."""
+        if ranks:
+            self.present -= ranks
+            self._farewells.append(self._round - 1)
+
+    def _check_start(self) -> None:
+        first = self._store.settle("start", f"{self._me.rank} {self._start}")
+        rank, _, theirs = first.partition(" ")
+        if theirs != self._start:
+            raise JobError(f"Rank {rank} is at {theirs}, and this rank at {self._start}. Load the state on every rank.")
+
+    def _speaks_for_rank(self) -> bool:
+        """Of several replicas, the first to reach a round does."""
+        if not self.has_replicas:
+            return True
+        mine = f"{self._round} {PROCESS_ID}"
+        while not self._claim or int(self._claim.split()[0]) < self._round:
+            self._claim = self._store.settle(f"claim/{self._me.rank}", mine, expected=self._claim)
+        return self._claim == mine
+
+    def _announce(self, decision: Decision) -> None:
+        for rank, progress in (decision.moved or {}).items():
+            self._store.put(
+                f"moved/{self._round % self._steps_kept}/{rank}", f"{self._round}\n{progress.dump()}".encode()
+            )
+        self._settle(self._round, decision.verdict)
+        if (old := self._round - self._verdicts_kept) >= 0 and old not in self._farewells:
+            self._store.erase(f"verdict/{old}")
+            self._store.erase(f"count/{old}")
+
+    def _settle(self, round_number: int, verdict: Verdict) -> None:
+        said = {name: value for name, value in verdict._asdict().items() if value != Verdict._field_defaults[name]}
+        self._store.settle(f"verdict/{round_number}", json.dumps(said))
+
+    def _await_verdict(self, step: int) -> Verdict:
+        name, seconds = f"verdict/{self._round}", self._channel.seconds
+        if not self._round:  # a rank that holds other data will never come, and says so elsewhere
+
+            def look() -> bool | None:
+                if self._store.has(name):
+                    return True
+                self._channel.check()
+                return None
+
+            poll(look, seconds)
+            seconds = 0
+        if (text := self._store.settled(name, seconds)) is None:
+            missing = sorted(set(range(self._me.world_size)) - self._reports(step).keys())
+            raise JobError(
+                f"Rank(s) {missing[:8]} did not ask for their next batch within {self._channel.seconds:g} s. "
+                "Iterate the loader on every rank, or raise limits={'wait_seconds': ...}."
+            )
+        return Verdict(**json.loads(text))
+
+    def _moved_to_me(self, slot: int) -> RankProgress:
+        round_number, _, text = (self._store.peek(f"moved/{slot}/{self._me.rank}") or b"").decode().partition("\n")
+        if round_number != str(self._round):
+            raise self._too_far_behind()
+        return RankProgress.load(text)
+
+    def _too_far_behind(self) -> JobError:
+        return JobError(
+            f"This process is over {self._steps_kept} steps behind the others, whose positions for its step are gone. "
+            "Give each set of data-parallel ranks its own group=."
+        )
+
+    # Reports.
+
+    def _dump(self, report: StepReport) -> bytes:
+        workers = []
+        for worker, position in enumerate(report.progress.positions):
+            if worker not in self._dumped or self._dumped[worker][0] is not position:  # only one changes in a step
+                self._dumped[worker] = position, dump_position(position)
+            workers.append(self._dumped[worker][1])
+        return f"{report.step} {report.rows} {report.left_out}\n{report.progress.dump(workers)}".encode()
+
+    def _stored_report(self, rank: int, step: int) -> tuple[int, int, str] | None:
+        """The rows, those left out, and the progress as text."""
+        stored = self._store.peek(f"report/{step % self._steps_kept}/{rank}") or b"-1 0 0"
+        head, _, text = stored.decode().partition("\n")
+        its_step, rows, left_out = map(int, head.split())
+        return (rows, left_out, text) if its_step == step else None
+
+    def _reports(self, step: int) -> dict[int, StepReport]:
+        reports = {}
+        for rank in range(self._me.world_size):
+            if stored := self._stored_report(rank, step):
+                rows, left_out, text = stored
+                reports[rank] = StepReport(step, RankProgress.load(text), rows, left_out)
+        return reports
+
+    def ranks_at(self, report: StepReport) -> RankTexts:
+        if report.step not in self._copied:
+            texts = []
+            for rank in range(self._me.world_size):
+                if stored := self._stored_report(rank, report.step):
+                    texts.append(stored[-1])
+                elif self._store.has(f"gone/{rank}"):
+                    texts.append(RankProgress((None,) * len(report.progress.positions)).dump())
+                else:
+                    raise self._too_far_behind()
+            recent = {step: old for step, old in self._copied.items() if step > report.step - _STEPS_KEPT}
+            self._copied = {**recent, report.step: tuple(texts)}
+        return self._copied[report.step]
+
+    # The end.
+
+    def leave(self, how: Literal["finished", "exhausted", "left", "failed"], cause: str = "") -> None:
+        """Tell the others, so that none waits. With "exhausted", this rank is done while they go on."""
+        with suppress(JobError):  # without a store, there is no one left to tell
+            if how == "exhausted":
+                self._store.put(f"gone/{self._me.rank}", b"")
+            elif how != "finished":
+                # A rank that is interrupted while it waits has been counted, so the others may get one round further.
+                for round_number in range(self._round, self._round + 1 + self._waiting):
+                    self._settle(round_number, Verdict(how, rank=self._me.rank, cause=cause))
+            if self._farewells:  # a rank that ended earlier may be the last to sign off
+                self._store.put("keys", json.dumps(self._keys()).encode())
+            still_needed = how in ("left", "failed") and not self._copy_positions()
+            if not still_needed and self._store.add("departed", 1) == self._channel.processes:
+                self.erase()
+
+    def _copy_positions(self) -> bool:
+        """So that `state_dict()` works once the store is gone. Returns whether the store's are no longer needed."""
+        if self._me.world_size > _SMALL_WORLD and self._me.rank:
+            return False
+        for report in self._latest:
+            with suppress(JobError):  # the last step may not have been taken
+                self.ranks_at(report)
+        return True
+
+    def erase_if_left_behind(self) -> None:
+        """For a pass that every process has left, but not every one could sign off from."""
+        if self._store.has("start"):
+            self.erase()
+
+    def erase(self) -> None:
+        for name in {*self._keys(), *json.loads(self._store.peek("keys") or b"[]"), "keys", "departed", "start"}:
+            self._store.erase(name)
+
+    def _keys(self) -> list[str]:
+        ranks = range(self._me.world_size)
+        rounds = [*range(max(self._round - self._verdicts_kept - 2, 0), self._round + 3), *self._farewells]
+        return [
+            *(f"report/{slot}/{rank}" for slot in {*self._report_slots, *range(_STEPS_KEPT)} for rank in ranks),
+            *(f"moved/{slot}/{rank}" for slot in self._moved_slots for rank in ranks),
+            *(f"{kind}/{rank}" for kind in ("gone", "claim") for rank in ranks),
+            *(f"{kind}/{number}" for kind in ("verdict", "count") for number in rounds),
+        ]

@@ -1,0 +1,214 @@
+"""A loader without the framework: which epoch comes next, how far it has come, and its saved state."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from hf_shardsafe.errors import Once, ShardSafeError, warn
+from hf_shardsafe.loading import state
+from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue
+from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier
+from hf_shardsafe.loading.planned import Pass, planned_pass
+from hf_shardsafe.loading.progress import Details, Progress
+from hf_shardsafe.loading.replays import ReplayWatch
+from hf_shardsafe.loading.restoring import restore
+from hf_shardsafe.loading.state import State
+from hf_shardsafe.loading.task import Order, Task, Workers
+from hf_shardsafe.loading.workload import Channel, Workload
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.plan.schedule import Schedule, Topology
+from hf_shardsafe.storage.session import Session
+
+
+class Assignment(Protocol):
+    """Gives the rank's workload, which changes when a process group starts."""
+
+    @property
+    def latest(self) -> Workload:
+        """As it was last found. Never communicates."""
+
+    @property
+    def own_seeds(self) -> list[int]: ...
+
+    def current(self, *, common_seeds: bool = False) -> Workload:
+        """With `common_seeds`, it waits for those of rank 0."""
+
+    def prepared(self) -> Workload:
+        """With all that the workers would otherwise each find out."""
+
+    def use_seeds(self, seeds: list[int]) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    """`num_workers` and `batch_size` are 1 where there are none."""
+
+    num_workers: int
+    batch_size: int
+    drop_last: bool
+    global_order: bool
+
+
+class Epochs:
+    """A pass starts at the beginning of its epoch, or at a loaded position. The epoch advances when a pass ends."""
+
+    def __init__(self, assignment: Assignment, workers: Workers, options: LoaderOptions, epoch: int) -> None:
+        self._assignment, self._workers, self.options = assignment, workers, options
+        self.progress = self._previous = Progress(epoch)
+        #: How many rows at the end of the latest batch are repeats.
+        self.latest_padding = 0
+        self._loaded: Progress | None = None
+        self._version_1: Node | None = None
+        self._epoch_is_manual = False
+        self._once, self._replays = Once(), ReplayWatch()
+        self._channel: Channel | None = None
+        self._passes = 0
+        self._old_barriers: deque[StepBarrier] = deque()
+        if options.global_order and not assignment.latest.is_planned:
+            raise ShardSafeError("global_order needs a known length: index the shards, and leave out filter().")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_channel": None, "_old_barriers": deque()}
+
+    @property
+    def order(self) -> Order:
+        return "global" if self.options.global_order else "planned" if self._assignment.latest.is_planned else "agreed"
+
+    def _topology(self, workload: Workload) -> Topology:
+        options = self.options
+        world_size = workload.split.world_size
+        return Topology(world_size, options.num_workers, options.batch_size, workload.remainder, options.drop_last)
+
+    def _for_epoch(self, workload: Workload, progress: Progress) -> Workload:
+        if progress.details.rules == 1 and self._version_1:
+            return replace(workload, node=self._version_1)
+        return workload.with_split_lifted if self.order == "agreed" else workload
+
+    def steps(self) -> int | None:
+        """Of a whole epoch. None where they are agreed at run time."""
+        if self.order == "agreed":
+            return None
+        workload = self._assignment.prepared()
+        with Session() as session:
+            return Schedule(workload.node.length(session), self._topology(workload)).steps(workload.split.rank)
+
+    # Which epoch.
+
+    def next_start(self) -> Progress:
+        if self.progress.finished and not self._epoch_is_manual:
+            return Progress(self.progress.epoch + 1)
+        return self._loaded or Progress(self.progress.epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch_is_manual = True
+        if self._loaded and self._loaded.epoch > epoch:
+            warn(f"The loaded state is for epoch {self._loaded.epoch}, but set_epoch({epoch}) was called: not used.")
+        if epoch != self.progress.epoch:
+            self.progress, self._loaded = Progress(int(epoch)), None
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._loaded is not None
+
+    def hold_position(self) -> None:
+        """Make the next pass start where the last one has stopped."""
+        self._loaded = self.progress
+
+    def continue_from(self, progress: Progress) -> None:
+        """Make the next pass start there, and not where the last one did."""
+        self.progress = self._previous = progress
+        self._loaded = None if progress.finished else progress
+
+    # Saving.
+
+    @property
+    def before_last_batch(self) -> Progress:
+        """For a framework that has fetched one batch more than it has used."""
+        is_in_epoch = not self.progress.finished and self._previous.epoch == self.progress.epoch
+        return self._previous if is_in_epoch else self.progress
+
+    def state_dict(self, progress: Progress) -> State:
+        node = self._for_epoch(self._assignment.latest, progress).node
+        return {**state.describe(node, "loader"), "order": self.order, **progress.stored()}
+
+    def load_state_dict(self, saved: object) -> None:
+        workload = self._assignment.current(common_seeds=True)
+        progress, seeds, version_1 = restore(saved, workload, self._assignment.own_seeds, self.order)
+        self._version_1 = version_1
+        if self.order == "agreed":
+            workload = self._for_epoch(workload, progress)
+            check_can_continue(workload.node, progress, self._topology(workload), workload.whole_split)
+        if seeds is not None:
+            self._assignment.use_seeds(seeds)
+        self.progress = self._previous = self._loaded = progress
+
+    # A pass.
+
+    def batches(self, *, notice_replays: bool = True) -> Generator[object, None, None]:
+        self._assignment.current(common_seeds=True)
+        self.progress = self._previous = start = self.next_start()
+        self._loaded = start if start is self._loaded and not start.finished else None
+        if start.finished:
+            return
+        workload = self._for_epoch(self._assignment.prepared(), start)
+        order = start.epoch if workload.node.shuffles() else None
+        replays = self._replays if notice_replays else ReplayWatch()
+        replays.beginning((order, start.history, workload.split), endless=workload.node.is_endless)
+        taken = 0
+        try:
+            with closing(self._pass(workload, start)) as steps:
+                while True:
+                    progress, batch, self.latest_padding = next(steps)
+                    self._record(progress)
+                    taken += 1
+                    yield batch
+        except StopIteration as stop:
+            if stop.value:
+                self._record(stop.value)
+        except GeneratorExit:
+            if not self.progress.finished:
+                replays.left_early(taken)
+            raise
+        finally:
+            self._workers.rest()
+
+    def _record(self, progress: Progress) -> None:
+        self._previous, self.progress = self.progress, progress
+        if progress.finished:
+            self._loaded = None
+            self._replays.finished()
+
+    def _pass(self, workload: Workload, start: Progress) -> Pass:
+        topology = self._topology(workload)
+        if not start.history and start.details.rules > 1 and self.order != "global":
+            start = replace(start, details=Details(shuffled_for=topology.world_size))
+        task = Task(self.order, start.epoch, start.details.shuffled_for, workload.split.rank, topology)
+        if self.order != "agreed":
+            return planned_pass(workload.node, task, start, self._workers, self._once)
+        return AgreedPass(workload, task, self._barrier(workload, start), self._workers, self._once).run(start)
+
+    def _barrier(self, workload: Workload, start: Progress) -> Barrier:
+        if workload.channel is None:
+            if workload.whole_split.world_size > 1 and workload.remainder != "keep" and not workload.node.is_endless:
+                self._once.warn(
+                    "alone",
+                    "The dataset's length is not known ahead and there is no process group to agree through. Each rank "
+                    "gives just its own rows, so they may take different numbers of steps, and a collective may hang.",
+                )
+            return LoneBarrier(workload.whole_split)
+        if workload.channel is not self._channel:
+            self._channel, self._passes = workload.channel, 0
+            self._old_barriers.clear()
+        self._passes += 1
+        where = f"step {sum(stage.steps_of(0) for stage in start.history)} of epoch {start.epoch}"
+        barrier = StepBarrier(workload.channel, workload.whole_split, self._passes, where)
+        self._old_barriers.append(barrier)
+        if len(self._old_barriers) > 3:  # not even a replica is still in that pass
+            oldest = self._old_barriers.popleft()
+            if not workload.whole_split.rank:
+                oldest.erase_if_left_behind()
+        return barrier

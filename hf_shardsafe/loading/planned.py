@@ -1,0 +1,62 @@
+"""A pass whose steps follow from the dataset's length, so that the ranks need not talk."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Generator
+from contextlib import closing
+from typing import NamedTuple
+
+from hf_shardsafe.errors import Once
+from hf_shardsafe.loading.progress import Progress
+from hf_shardsafe.loading.task import PLANS, Task, Workers
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.plan.runs import even_part
+from hf_shardsafe.plan.schedule import Remainder, Schedule
+from hf_shardsafe.storage.session import Session
+
+logger = logging.getLogger("hf_shardsafe")
+
+
+class LoaderStep(NamedTuple):
+    """A batch, and the progress once it is handed out. Its last `padding` rows are repeats."""
+
+    progress: Progress
+    batch: object
+    padding: int = 0
+
+
+#: Returns the progress at the end of the epoch, or None if another rank cut it short.
+Pass = Generator[LoaderStep, None, Progress | None]
+
+
+def log_remainder(once: Once, total: int, world_size: int, remainder: Remainder) -> None:
+    if (extra := total % world_size) and once.first(("remainder", total, world_size)):
+        effect = {
+            "pad": f"repeats {world_size - extra}",
+            "drop": f"leaves out {extra}",
+            "keep": f"gives {extra} of the ranks one more",
+        }[remainder]
+        message = '%d records do not divide among %d ranks: remainder="%s" %s in each epoch.'
+        logger.warning(message, total, world_size, remainder, effect)
+
+
+def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, once: Once) -> Pass:
+    topology = task.topology
+    history, done = progress.on(topology)
+    with Session() as session:
+        schedule: Schedule = PLANS[task.order](node.length(session), history, topology).schedule
+    if not task.rank:
+        log_remainder(once, schedule.total, topology.world_size, topology.remainder)
+    steps, most = schedule.steps(task.rank), schedule.steps(0)
+    if schedule.steps(topology.world_size - 1) != most:
+        once.warn("keep", f'remainder="keep" cannot give every rank {most} steps here, so some take one fewer.')
+    start, stop = even_part(schedule.total, topology.world_size, task.rank)
+    padding = max(schedule.quota(task.rank) - (stop - start), 0)
+    if done < steps:
+        task = task._replace(history=history, done=done, turn=done % topology.num_workers)
+        with closing(workers.run(node, task)) as deliveries:
+            for step, delivery in enumerate(deliveries, done + 1):
+                progress = progress.stepped(topology, finished=step == most)
+                yield LoaderStep(progress, delivery.batch, padding if step == steps else 0)
+    return progress.stepped(topology, finished=True) if done <= steps < most else progress.ended()

@@ -1,0 +1,86 @@
+"""What happens when a rank runs out of batches: it takes over unread rows, pads, or ends the epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from hf_shardsafe.loading.barrier import Decision, StepReport, Verdict
+from hf_shardsafe.loading.progress import RankProgress
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.position import Position
+from hf_shardsafe.plan.schedule import Remainder, Topology
+from hf_shardsafe.reader.context import Context
+
+#: Padding up to this part of the rows so far is cheaper than making every worker open new ranges.
+_PADDING_TOLERATED = 0.005
+
+
+def deal_out(
+    node: Node, context: Context, positions: Iterable[Position | None], ranks: int, workers: int, busy: int
+) -> list[RankProgress]:
+    """All unread rows, divided among the first `busy` of the `workers` of each of so many ranks."""
+    parts = node.streamer.divide(context, positions, ranks * busy)
+    return [RankProgress((*parts[rank::ranks], *[None] * (workers - busy))) for rank in range(ranks)]
+
+
+@dataclass(frozen=True)
+class Referee:
+    """Decides a round in which a rank has no batch, from what all ranks know alike. So any of them may do it.
+
+    A step's first new cut goes to all ranks. If one still has no batch, the next go only to those that have none,
+    for as long as that helps. So a rank only pads, or ends the epoch, once nothing is left that could make a batch.
+    """
+
+    node: Node
+    context: Context
+    topology: Topology
+    remainder: Remainder
+    may_move: bool
+    present: int
+    rows_delivered: int
+    rows_repeated: int
+    #: How many ranks had no batch in each earlier round of this step.
+    earlier_rounds: Sequence[int]
+
+    def decide(self, exhausted: int, get_reports: Callable[[], Mapping[int, StepReport]]) -> Decision:
+        all_exhausted = exhausted == self.present
+        may_try = self.may_move and (len(self.earlier_rounds) < 2 or exhausted < self.earlier_rounds[-1])
+        ends = all_exhausted or self.remainder == "drop"
+        if not ends and (not may_try or self._padding_is_cheap(exhausted)):
+            return Decision(Verdict("step", exhausted))
+        reports = get_reports()
+        if may_try and (moved := self._rebalanced(reports)):
+            return Decision(Verdict("again", exhausted), moved)
+        return Decision(self._ending(reports, exhausted) if ends else Verdict("step", exhausted))
+
+    def _padding_is_cheap(self, exhausted: int) -> bool:
+        repeated = self.rows_repeated + exhausted * self.topology.batch_size
+        return self.remainder == "pad" and repeated <= _PADDING_TOLERATED * self.rows_delivered
+
+    def _rebalanced(self, reports: Mapping[int, StepReport]) -> dict[int, RankProgress] | None:
+        positions = [position for report in reports.values() for position in report.progress.positions]
+        if not any(positions):
+            return None
+        # Where there are too few rows for all, the first takers get them.
+        takers = [rank for rank, report in reports.items() if report.exhausted]
+        workers, busy = self.topology.num_workers, 1
+        if not self.earlier_rounds:
+            takers += [rank for rank, report in reports.items() if not report.exhausted]
+            batches = self.node.streamer.total_unread(self.context, positions) / self.topology.batch_size
+            busy = int(max(1, min(workers, batches / len(takers))))  # every busy worker ends with a short batch
+        shares = deal_out(self.node, self.context, positions, len(takers), workers, busy)
+        if not any(any(share.positions) for share in shares):
+            return None
+        return dict.fromkeys(reports, RankProgress((None,) * workers)) | dict(zip(takers, shares, strict=True))
+
+    def _ending(self, reports: Mapping[int, StepReport], exhausted: int) -> Verdict:
+        dropped = sum(report.rows + report.left_out for report in reports.values())
+        unread = 0.0
+        if not self.may_move:
+            positions = [
+                one for report in reports.values() if not report.exhausted for one in report.progress.positions
+            ]
+            unread = self.node.streamer.total_unread(self.context, positions)
+        return Verdict("end", exhausted, dropped, 0 if unread == inf else round(unread))

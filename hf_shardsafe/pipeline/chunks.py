@@ -1,0 +1,187 @@
+"""Steps that turn a chunk of rows into any number of rows: a batched `map`, and the base of others like it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from hf_shardsafe.errors import StateError
+from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.starvation import StarvationWatch
+from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.plan.runs import cut_evenly
+from hf_shardsafe.reader.context import Context
+
+T = TypeVar("T")
+
+
+def chunked(items: Iterator[T], size: int | None) -> Iterator[list[T]]:
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+@storable
+class ChunkOrigin(NamedTuple):
+    """All that it takes to make a chunk again: where it begins, for which consumer, and after how many rows."""
+
+    input: Position
+    consumer: int = 0
+    first: int = 0
+
+
+@storable
+class OpenChunk(NamedTuple):
+    """The outputs `start` to `stop` of a chunk are still to be given."""
+
+    origin: ChunkOrigin
+    start: int
+    stop: int
+
+
+@storable
+class UnreadChunks(NamedTuple):
+    """The open chunks come first, then all from `next` on. `given` outputs of that one are done (version 1 only)."""
+
+    open: tuple[OpenChunk, ...] = ()
+    next: ChunkOrigin | None = None
+    given: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkStep(OneInput):
+    """A subclass writes `outputs`. A resume makes the current chunk again, and passes over what was given."""
+
+    #: Rows in a chunk, or None for all of a consumer's.
+    size: int | None
+    #: Whether a last chunk of fewer than `size` rows gives nothing.
+    drops_short_chunk: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
+        """Must give the same rows each time that it is called for the same chunk."""
+
+    @property
+    def handles_rows(self) -> bool:
+        return True
+
+    @property
+    def label(self) -> str:
+        return "chunks"
+
+    def settings(self) -> list[object]:
+        return [self.size]
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        position = self.child.streamer.start(context, consumer)
+        return position and UnreadChunks(next=ChunkOrigin(position, consumer.number))
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        cursor = _Cursor(self, context, expect(UnreadChunks, position))
+        return Stream(cursor.rows(), cursor.position)
+
+    def unread(self, context: Context, position: Position) -> float:
+        saved = expect(UnreadChunks, position)
+        inputs = self.child.streamer.unread(context, saved.next.input) if saved.next else 0
+        return sum(chunk.stop - chunk.start for chunk in saved.open) + inputs / self.rows_per_batch
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        saved = [expect(UnreadChunks, position) for position in positions]
+        open_chunks = [chunk for one in saved for chunk in one.open]
+        origins = [one.next for one in saved if one.next]
+        inputs = self.child.streamer.divide(context, [origin.input for origin in origins], parts)
+        first = max((origin.first for origin in origins), default=0)
+        result: list[Position | None] = []
+        for number, cuts in enumerate(cut_evenly([chunk.stop - chunk.start for chunk in open_chunks], parts)):
+            mine = []
+            for cut in cuts:
+                chunk = open_chunks[cut.item]
+                mine.append(OpenChunk(chunk.origin, chunk.start + cut.start, chunk.start + cut.stop))
+            rest = inputs[number]
+            following = None if rest is None else ChunkOrigin(rest, number, first)
+            result.append(UnreadChunks(tuple(mine), following) if mine or following else None)
+        return result
+
+
+class _Cursor:
+    def __init__(self, step: ChunkStep, context: Context, start: UnreadChunks) -> None:
+        self._step, self._context = step, context
+        self._open, self._next, self._given = deque(start.open), start.next, start.given
+        self._handed_out = 0  # of the first open chunk
+        self._below: Stream | None = None
+
+    def _make(self, origin: ChunkOrigin) -> tuple[list[Row], list[Row], Position | None]:
+        """The chunk, its outputs and the input's position after it. An input in the right place is reused."""
+        if self._below is None or self._below.position() != origin.input:
+            self._below = self._step.child.streamer.stream(self._context, origin.input)
+        chunk = list(islice(self._below.rows, self._step.size))
+        outputs = list(self._step.outputs(self._context, chunk, origin)) if chunk else []
+        return chunk, outputs, self._below.position()
+
+    def _hand_out(self, outputs: list[Row]) -> Iterator[Row]:
+        chunk = self._open[0]
+        for index in range(chunk.start, chunk.stop - 1):
+            self._handed_out += 1
+            yield outputs[index]
+        self._open.popleft()
+        self._handed_out = 0
+        yield outputs[chunk.stop - 1]
+
+    def rows(self) -> Iterator[Row]:
+        while self._open:
+            _, outputs, _ = self._make(self._open[0].origin)
+            if len(outputs) < self._open[0].stop:
+                raise StateError(
+                    f"Cannot continue a chunk of a batched map: it gave at least {self._open[0].stop} rows before, "
+                    f"and {len(outputs)} now. Make the steps up to it repeatable, for example with map(seed=0)."
+                )
+            yield from self._hand_out(outputs)
+        watch = StarvationWatch.over(self._step.child, self._context, "A batched function")
+        while origin := self._next:
+            chunk, outputs, after = self._make(origin)
+            if chunk and not outputs and len(chunk) != self._step.size and self._step.drops_short_chunk:
+                return  # it stays unread, so that rebalancing can unite it with those of other consumers
+            first, self._given = self._given, 0
+            self._next = ChunkOrigin(after, origin.consumer, origin.first + len(chunk)) if after and chunk else None
+            if first < len(outputs):
+                watch = None
+                self._open.append(OpenChunk(origin, first, len(outputs)))
+                yield from self._hand_out(outputs)
+            elif watch:
+                watch.nothing_yet()
+
+    def position(self) -> UnreadChunks | None:
+        chunks = list(self._open)
+        if chunks:
+            chunks[0] = chunks[0]._replace(start=chunks[0].start + self._handed_out)
+        return UnreadChunks(tuple(chunks), self._next, self._given) if chunks or self._next else None
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks(ChunkStep):
+    """Calls `convert` with each chunk and the index of its first row. `indexed`: that index matters."""
+
+    convert: Callable[[Context, list[Row], int], Iterable[Row]]
+    indexed: bool = False
+    #: Whether the outputs are just (some of) the inputs, so that shuffling the inputs is enough.
+    row_by_row: bool = False
+
+    @property
+    def counts_rows(self) -> bool:
+        return self.indexed
+
+    @property
+    def on_shuffle(self) -> OnShuffle:
+        if self.indexed:
+            return OnShuffle.STAY_ABOVE
+        return OnShuffle.MOVE_BELOW if self.row_by_row else OnShuffle.BELOW_AND_ABOVE
+
+    def tied_to_topology(self) -> str:
+        return "a batched or async function with with_indices=True" if self.indexed else super().tied_to_topology()
+
+    def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
+        return self.convert(context, chunk, origin.first)

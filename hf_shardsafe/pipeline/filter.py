@@ -1,0 +1,52 @@
+"""`filter`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from hf_shardsafe.pipeline.node import OnShuffle
+from hf_shardsafe.pipeline.starvation import StarvationWatch
+from hf_shardsafe.pipeline.step import Step, StepState, numbered
+from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.reader.context import Context
+
+
+@dataclass(frozen=True, eq=False)
+class Filter(Step):
+    """A row that is not kept still moves the input's position on. `indexed`: `keep` uses the row's index."""
+
+    label = "filter"
+    keep: Callable[[Row, int], object]
+    indexed: bool
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.indexed
+
+    @property
+    def counts_rows(self) -> bool:
+        return self.indexed
+
+    @property
+    def judges_each_row(self) -> bool:
+        return not self.indexed
+
+    @property
+    def on_shuffle(self) -> OnShuffle:
+        return OnShuffle.STAY_ABOVE if self.indexed else OnShuffle.MOVE_BELOW
+
+    def tied_to_topology(self) -> str:
+        return "filter(with_indices=True)" if self.indexed else super().tied_to_topology()
+
+    def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
+        first = 0
+        if self.indexed:
+            rows, first = numbered(rows, state)
+        watch = StarvationWatch.over(self.child, context, "filter()")
+        for index, row in enumerate(rows, first):
+            if self.keep(row, index):
+                watch = None
+                yield row
+            elif watch:
+                watch.nothing_yet()

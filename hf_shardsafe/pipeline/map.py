@@ -1,0 +1,116 @@
+"""One row for each row: decoding, `map`, and the steps on columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.pipeline.chunks import Chunks
+from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
+from hf_shardsafe.pipeline.position import Consumer, Position
+from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.step import Step, StepState, numbered
+from hf_shardsafe.pipeline.streaming import Element, Row
+from hf_shardsafe.plan.runs import END, Runs, Span
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.storage.session import Session
+
+_AWAITED_TOGETHER = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Step):
+    op: RowOp
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.child.is_indexed
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.op.skips and self.child.is_dense
+
+    @property
+    def maps_each_row(self) -> bool:
+        return not self.op.indexed
+
+    @property
+    def on_shuffle(self) -> OnShuffle:
+        return OnShuffle.STAY_ABOVE if self.op.indexed else OnShuffle.MOVE_BELOW
+
+    @property
+    def ignores_values(self) -> bool:
+        return self.op.ignores_values
+
+    @property
+    def counts_rows(self) -> bool:
+        return self.op.indexed
+
+    @property
+    def keeps_state(self) -> bool:
+        """Where the input has no indexes, each consumer numbers its own rows."""
+        return self.op.indexed and not self.is_indexed
+
+    @property
+    def label(self) -> str:
+        return "indexed" if self.keeps_state else ""
+
+    def tied_to_topology(self) -> str:
+        return "map(with_indices=True) on uncounted rows" if self.keeps_state else super().tied_to_topology()
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return self.child.length(session, limit)
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        return self.op(context, self.child.open(context, scope, start, stop), start)
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        yield NodeRead(self.child, context, scope, start, stop)
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        return self.child.blocks(session, ranks)
+
+    def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
+        first = 0
+        if self.keeps_state:
+            rows, first = numbered(rows, state)
+        results = self.op(context, rows, first)
+        return (row for row in results if row is not None) if self.op.skips else results
+
+
+@dataclass(frozen=True, eq=False)
+class LoneReaderOnly(Step):
+    """Marks rows whose numbers must be those of the whole stream, which only a lone reader knows."""
+
+    keeps_state = False
+    handles_rows = False
+
+    def tied_to_topology(self) -> str:
+        return "add_column on uncounted rows"
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        if consumer.total > 1:
+            raise ShardSafeError(
+                "add_column cannot match values to rows that are not counted ahead once ranks or workers divide them. "
+                "Index the shards, and call it before filter() and batched map()."
+            )
+        return super().start(context, consumer)
+
+    def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
+        return rows
+
+
+@dataclass(frozen=True)
+class _OnChunk:
+    op: RowOp
+
+    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
+        return (row for row in self.op(context, iter(rows), first) if row is not None)
+
+
+def mapped(node: Node, op: RowOp) -> Node:
+    """`op` on the rows of `node`. What reads ahead in a stream goes by chunks, so that its position stays exact."""
+    if op.reads_ahead and not node.is_indexed:
+        return Chunks(node, _AWAITED_TOGETHER, _OnChunk(op), op.indexed, row_by_row=True)
+    return Map(node, op)

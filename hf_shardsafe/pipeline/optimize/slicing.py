@@ -1,0 +1,97 @@
+"""Where `take`, `skip` and `shard` go. The first rule that fits is used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
+from hf_shardsafe.pipeline.filter import Filter
+from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.optimize.shuffling import inherited_shuffle
+from hf_shardsafe.pipeline.rank_split import RankSplit
+from hf_shardsafe.pipeline.repeat import Cycle, Repeat
+from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
+from hf_shardsafe.pipeline.slice.by_index import Slice
+from hf_shardsafe.pipeline.slice.by_row import RowSlice
+from hf_shardsafe.pipeline.slice.ration import Ration
+from hf_shardsafe.pipeline.slice.skip_past import SkipPast
+from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.plan.runs import END, WHOLE
+from hf_shardsafe.reader.context import Context
+
+_NO_MORE: Element = object()
+
+
+def sliced(node: Node, start: int, stop: int) -> Node:
+    """Rows `start` to `stop` of what one process gets in epoch 0: the same records in every epoch, on any topology."""
+    for rule in (slice_below_map, slice_by_index, take_from_endless, skip_by_finding_the_rest):
+        if result := rule(node, start, stop):
+            return result
+    return reshuffle_later_epochs(RowSlice(node, start, stop))
+
+
+def slice_below_map(node: Node, start: int, stop: int) -> Node | None:
+    """`map(f).take(5)` becomes `take(5).map(f)`, so that `f` only sees those five."""
+    return node.with_inputs(sliced(node.inputs[0], start, stop)) if node.maps_each_row else None
+
+
+def slice_by_index(node: Node, start: int, stop: int) -> Node | None:
+    """`skip(1000)` on indexed shards is a seek."""
+    return Slice(node, start, stop) if node.is_indexed else None
+
+
+def take_from_endless(node: Node, start: int, stop: int) -> Node | None:
+    """`repeat(None).take(1000)` is indexed if what it repeats is. If not, 4 readers give 250 rows each."""
+    if not node.is_endless or start or stop == END:
+        return None
+    if isinstance(node, Repeat) and node.child.is_indexed:
+        return Cycle(node.child, stop)
+    return Ration(node, stop)
+
+
+def skip_by_finding_the_rest(node: Node, start: int, stop: int) -> Node | None:
+    """`filter(f).skip(10)` becomes `skip(37).filter(f)`, once the tenth kept row has proved to be record 37."""
+    if stop == END and isinstance(node, ByteRangeShards | Filter) and not node.counts_rows:
+        return SkipPast(node, start, _rest_after)
+    return None
+
+
+def _rest_after(context: Context, node: Node, count: int) -> Node:
+    if isinstance(node, ByteRangeShards):
+        return node.without_first(context, count)
+    assert isinstance(node, Filter)
+    passed = kept = 0
+    rows = _with_gaps(context, node.child)
+    while kept < count and (row := next(rows, _NO_MORE)) is not _NO_MORE:
+        kept += row is not None and bool(node.keep(row, passed))
+        passed += 1
+    return node.with_inputs(sliced(node.child, passed, END))
+
+
+def _with_gaps(context: Context, node: Node) -> Iterator[Element]:
+    """With None for each skipped record that a slice would count, since it moves below the step that skips."""
+    if node.is_indexed:
+        return node.open(context, WHOLE, 0, END)
+    if isinstance(node, Map) and node.maps_each_row:
+        return node.op(context, _with_gaps(context, node.child), 0)
+    return node.streamer.read_all(context).rows
+
+
+def sharded(node: Node, parts: int, index: int) -> Node:
+    """`filter(f).shard(4, 1)` becomes `shard(4, 1).filter(f)`. It holds the same records in every epoch."""
+    if node.maps_each_row or node.judges_each_row:
+        return node.with_inputs(sharded(node.inputs[0], parts, index))
+    if node.is_indexed:
+        return Slice(node, part=(parts, index))
+    if any(isinstance(step, RankSplit) and not step.is_indexed for step in node.walk()):
+        node = RowSlice(node, 0, END)  # or the parts would depend on the number of workers
+    return reshuffle_later_epochs(RankSplit(node, index, parts, "keep", fixed=True))
+
+
+def reshuffle_later_epochs(node: Node) -> Node:
+    """`shuffle().filter(f).take(100)` gives the same 100 rows in every epoch, and must not give them in one order."""
+    shuffle = None if node.is_endless else inherited_shuffle(node)
+    if shuffle is None:
+        return node
+    return ShuffleInMemory(node, shuffle.buffer_size, later_epochs_only=True, shuffle=shuffle)

@@ -1,0 +1,89 @@
+"""Helpers for indexed nodes that only put ranges of their inputs in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
+from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.plan.runs import END, Runs, Span
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.storage.session import Session
+
+
+def open_in_turn(reads: Iterator[NodeRead]) -> Iterator[Element]:
+    opened = [read.open() for read in islice(reads, 1)]  # at once, so that prefetching begins
+    return chain(*opened, chain.from_iterable(read.open() for read in reads))
+
+
+def overlap(read: NodeRead, first: int, length: int) -> list[NodeRead]:
+    """The part of `read` that falls on its node, if that occupies the `length` indexes from `first`."""
+    low, high, start, stop = (min(max(edge - first, 0), length) for edge in (*read.scope, read.start, read.stop))
+    return [read._replace(scope=(low, high), start=start, stop=stop)] if start < stop else []
+
+
+def cycled(read: NodeRead) -> Iterator[NodeRead]:
+    """What `read` takes of each lap, if its node is repeated without end."""
+    length = read.node.length(read.context.session)
+    if read.start >= read.stop:
+        return
+    for lap in range(read.start // length, -(-read.stop // length)):
+        yield from overlap(read._replace(context=read.context.lap(lap)), lap * length, length)
+
+
+@dataclass(frozen=True, eq=False)
+class Rearranged(OneInput):
+    """A subclass writes `length` and `input_reads`."""
+
+    only_rearranges = True
+
+    @property
+    def is_indexed(self) -> bool:
+        return True
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        return open_in_turn(self.input_reads(context, scope, start, stop))
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt(Rearranged):
+    """Indexes of the child, in the order that it has in one epoch and scope."""
+
+    epoch: tuple[int, ...]
+    ranks: int
+    scope: Span
+    first: int
+    end: int
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(self.end - self.first, limit)
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        start, stop = self.first + start, min(self.first + stop, self.end)
+        if start < stop:
+            yield NodeRead(self.child, replace(context, epoch=self.epoch, ranks=self.ranks), self.scope, start, stop)
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        blocks, seekable = self.child.blocks(session, ranks)
+        inside = blocks.between(self.first, self.end)
+        return Runs(inside.starts - self.first, inside.lengths), seekable
+
+
+@dataclass(frozen=True, eq=False)
+class InLaps(Rearranged):
+    """Tells the child which laps of a repeat it was selected from, for random draws that differ from lap to lap."""
+
+    maps_each_row = True
+    on_shuffle = OnShuffle.MOVE_BELOW
+    laps: tuple[int, ...]
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return self.child.length(session, limit)
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        yield NodeRead(self.child, replace(context, visit=(*context.visit, *self.laps)), scope, start, stop)
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        return self.child.blocks(session, ranks)

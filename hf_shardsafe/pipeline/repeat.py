@@ -1,0 +1,246 @@
+"""`repeat`. Each pass over the input is a lap, with an order of its own."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from math import inf
+from typing import NamedTuple
+
+from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
+from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.rearranged import Rearranged, cycled, open_in_turn
+from hf_shardsafe.pipeline.starvation import sweeps
+from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.plan.runs import END, WHOLE, Span
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.session import Session
+
+# Readers of a tiny input drift many laps apart. Only so many of those are cut again; later ones change hands whole.
+_LAPS_RECUT = 4
+
+
+@storable
+class OpenLap(NamedTuple):
+    lap: int
+    input: Position
+
+
+@storable
+class LapRun(NamedTuple):
+    """The share of `consumer` in the laps from `first` to `stop`. None is the end of the repeat."""
+
+    consumer: Consumer
+    first: int
+    stop: int | None = None
+
+
+@storable
+class UnreadLaps(NamedTuple):
+    """The open laps come first. `latest` is the lap of the last row that was given."""
+
+    open: tuple[OpenLap, ...] = ()
+    runs: tuple[LapRun, ...] = ()
+    latest: int = 0
+
+    @property
+    def in_first_lap(self) -> bool:
+        return any(one.lap == 0 for one in self.open) or any(run.first == 0 for run in self.runs)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(OneInput):
+    """The child `times` over, or without end for None.
+
+    In a finite repeat each reader keeps its share. In an endless one the shares go round, so that a reader whose
+    share is small, or has nothing that a filter keeps, neither starves nor repeats a few records far too often.
+    """
+
+    only_rearranges = True
+    times: int | None
+    #: Under the rules of version 1: whether a reader with an empty share repeats everything. If not, it ends.
+    borrows: bool = True
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.times is not None and self.child.is_indexed
+
+    @property
+    def is_endless(self) -> bool:
+        return self.times is None or self.child.is_endless
+
+    @property
+    def on_shuffle(self) -> OnShuffle:
+        return OnShuffle.MOVE_BELOW if self.is_indexed else OnShuffle.EACH_INPUT
+
+    @property
+    def label(self) -> str:
+        return "repeat" if self.is_indexed else "laps"
+
+    def settings(self) -> list[object]:
+        return [self.times]
+
+    @property
+    def laps(self) -> int:
+        return END if self.times is None else self.times
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(self.child.length(session, limit) * self.laps, limit)
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        if scope == WHOLE and not start:  # needs no length, and so no scan
+            laps = (self.child.open(context.lap(lap), WHOLE, 0, stop) for lap in range(self.laps))
+            return islice(chain.from_iterable(laps), stop)
+        return open_in_turn(self.input_reads(context, scope, start, stop))
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        """Each lap gets an even part of the scope, and the parts add up to it: 7 over 3 laps is 2 + 2 + 3."""
+        (low, high), stop = self.concrete(context.session, scope, stop)
+        lap_start = low
+        for lap in range(self.laps):
+            share_start, share_stop = (low + lap) // self.laps, (high + lap) // self.laps
+            begin = share_start + max(start - lap_start, 0)
+            end = min(share_start + stop - lap_start, share_stop)
+            if begin < end:
+                yield NodeRead(self.child, context.lap(lap), (share_start, share_stop), begin, end)
+            lap_start += share_stop - share_start
+
+    @property
+    def rotates(self) -> bool:
+        return self.times is None and self.version > 1
+
+    def lap_share(self, context: Context, consumer: Consumer, lap: int) -> Position | None:
+        if self.rotates:
+            rank = (consumer.rank + lap) % consumer.world_size
+            worker = (consumer.worker + lap // consumer.world_size) % consumer.num_workers
+            consumer = consumer._replace(rank=rank, worker=worker)
+            if consumer.total > 1 and self.child.is_indexed and consumer.number >= self.child.length(context.session):
+                return None  # spares the plan: with fewer records than readers, most laps are empty
+        return self.child.streamer.start(context.lap(lap), consumer)
+
+    def first_lap(self, context: Context, saved: UnreadLaps) -> Position | None:
+        """What is unread of the first lap."""
+        begun = (one.input for one in saved.open if one.lap == 0)
+        to_come = (self.lap_share(context, run.consumer, 0) for run in saved.runs if run.first == 0)
+        return next(chain(begun, to_come), None)
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        if self.times is None:  # shares of whole batches can be tiny, and endless ranks need no levelling
+            consumer = consumer._replace(batch_size=1, remainder="keep" if self.rotates else consumer.remainder)
+        return UnreadLaps(runs=(LapRun(consumer, 0),)) if self.laps > 0 else None
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        cursor = _Cursor(self, context, expect(UnreadLaps, position))
+        return Stream(cursor.rows(), cursor.position)
+
+    def unread(self, context: Context, position: Position) -> float:
+        saved, below = expect(UnreadLaps, position), self.child.streamer
+        rows = sum(below.unread(context.lap(one.lap), one.input) for one in saved.open)
+        for run in saved.runs:
+            if run.stop is None and self.times is None:
+                return inf
+            share = self.lap_share(context, run.consumer, run.first)
+            rows += below.total_unread(context.lap(run.first), [share]) * ((run.stop or self.laps) - run.first)
+        return rows
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        """Laps that some consumer has begun are cut one by one. The others are shared anew."""
+        saved = [expect(UnreadLaps, position) for position in positions]
+        runs = [run for one in saved for run in one.runs]
+        futures = [run for run in runs if run.stop is None]
+        fresh = max((run.first for run in futures), default=self.laps)
+        if futures and len(futures) < futures[0].consumer.total:  # the others have begun the last lap
+            fresh = self.laps if self.times is not None else fresh
+
+        by_lap: dict[int, list[Position | None]] = defaultdict(list)
+        for one in saved:
+            for open_lap in one.open:
+                by_lap[open_lap.lap].append(open_lap.input)
+        recut_until = min((run.first for run in runs), default=0) + _LAPS_RECUT
+        backlog = []
+        for run in runs:
+            stop = run.stop or fresh
+            for lap in range(run.first, min(stop, recut_until)):
+                by_lap[lap].append(self.lap_share(context, run.consumer, lap))
+            if max(run.first, recut_until) < stop:
+                backlog.append(LapRun(run.consumer, max(run.first, recut_until), stop))
+        cuts = {lap: self.child.streamer.divide(context.lap(lap), by_lap[lap], parts) for lap in sorted(by_lap)}
+
+        result: list[Position | None] = []
+        for part in range(parts):
+            open_laps = [OpenLap(lap, mine) for lap, cut in cuts.items() if (mine := cut[part])]
+            my_runs = backlog[part::parts]
+            if fresh < self.laps:
+                my_runs.append(LapRun(Consumer(part, parts), fresh))
+            result.append(UnreadLaps(tuple(open_laps), tuple(my_runs)) if open_laps or my_runs else None)
+        return result
+
+
+class _Cursor:
+    def __init__(self, repeat: Repeat, context: Context, start: UnreadLaps) -> None:
+        self._repeat, self._context = repeat, context
+        self._open, self._runs = deque(start.open), deque(start.runs)
+        self._lap = start.latest
+        self._current: Stream | None = None
+        self._has_rows = False
+
+    def rows(self) -> Iterator[Element]:
+        while self._open:
+            yield from self._read_lap(*self._open.popleft())
+        while self._runs:
+            run = self._runs.popleft()
+            if run.first + 1 < (run.stop or self._repeat.laps):
+                self._runs.appendleft(run._replace(first=run.first + 1))
+            self._has_rows &= self._repeat.rotates
+            yield from self._read_lap(run.first, self._repeat.lap_share(self._context, run.consumer, run.first))
+            sweeps(self._context)[self._repeat] += 1 / run.consumer.total
+            if not self._has_rows and self._repeat.times is None:
+                self._after_an_empty_lap(run)
+
+    def _read_lap(self, lap: int, position: Position | None) -> Iterator[Element]:
+        if position is not None:
+            self._lap, self._current = lap, self._repeat.child.streamer.stream(self._context.lap(lap), position)
+            for row in self._current.rows:
+                self._has_rows = True
+                yield row
+            self._current = None
+
+    def _after_an_empty_lap(self, run: LapRun) -> None:
+        """Go on only if a later lap can give something."""
+        if run.consumer.total == 1:
+            self._runs.clear()
+        elif not self._repeat.rotates:
+            self._runs = deque([LapRun(Consumer(), run.first + 1)] if self._repeat.borrows else [])
+        else:
+            second_look = replace(self._context, error_budget=ErrorBudget(quiet=True))
+            self._has_rows = next(self._repeat.child.streamer.read_all(second_look).rows, None) is not None
+            if not self._has_rows:
+                self._runs.clear()
+
+    def position(self) -> UnreadLaps | None:
+        current = self._current and self._current.position()
+        open_laps = (OpenLap(self._lap, current), *self._open) if current else tuple(self._open)
+        return UnreadLaps(open_laps, tuple(self._runs), self._lap) if open_laps or self._runs else None
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle(Rearranged):
+    """The first `count` rows of an indexed node that is repeated without end."""
+
+    label = "cycle"
+    counts_rows = True
+    count: int
+
+    def settings(self) -> list[object]:
+        return [self.count]
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(self.count, limit) if self.child.length(session, 1) else 0
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        low, high = scope
+        stop = min(stop, self.length(context.session))
+        yield from cycled(NodeRead(self.child, context, (low, END if high >= self.count else high), start, stop))
