@@ -1,0 +1,153 @@
+"""A job of many ranks and workers in one process: a thread for each rank, and a dict for the store.
+
+It runs the real epochs, barrier and rebalancing, at a speed that property tests can afford. tests/loading/test_job.py
+has the same in real processes.
+"""
+
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from hf_shardsafe.distributed.store import JobStore
+from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
+from hf_shardsafe.loading.task import Delivery, read_task
+from hf_shardsafe.loading.workload import Channel, Workload
+from support.shards import flat, through_json
+
+
+class DictStore:
+    def __init__(self):
+        self.values, self.bytes_read = {}, 0
+        self._changed = threading.Condition()
+
+    def set(self, key, value):
+        with self._changed:
+            self.values[key] = value
+            self._changed.notify_all()
+
+    def get(self, key):
+        with self._changed:
+            self.bytes_read += len(self.values[key])
+            return self.values[key]
+
+    def add(self, key, amount):
+        with self._changed:
+            self.set(key, b"%d" % (int(self.values.get(key, 0)) + amount))
+            return int(self.get(key))
+
+    def compare_set(self, key, expected, desired):
+        with self._changed:
+            if self.values.get(key, b"") == expected.encode():
+                self.set(key, desired.encode())
+            return self.get(key)
+
+    def check(self, keys):
+        return all(key in self.values for key in keys)
+
+    def wait(self, keys, timeout):
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.check(keys), timeout.total_seconds()):
+                raise RuntimeError("timed out")
+
+    def delete_key(self, key):
+        return self.values.pop(key, None) is not None
+
+
+class WorkersInTurn:
+    """A batch is the list of its rows' numbers."""
+
+    def run(self, node, task):
+        workers = deque(read_task(node, task, process, iter) for process in range(task.topology.num_workers))
+        while workers:
+            if item := next(workers[0], None):
+                report, rows = item
+                workers.rotate(-1)
+                yield Delivery(report, flat(_numbers(row["cls"]) for row in rows))
+            else:
+                workers.popleft()
+
+    def rest(self):
+        pass
+
+
+def _numbers(value):
+    return flat(map(_numbers, value)) if isinstance(value, list) else [value]
+
+
+class FixedAssignment:
+    def __init__(self, spec, channel):
+        spec.prepare()
+        self.latest = Workload(spec.node, spec.split, spec.built_in, spec.remainder, channel)
+        self.own_seeds = spec.node.seeds()
+
+    def current(self, common_seeds=False):
+        return self.latest
+
+    prepared = current
+
+    def use_seeds(self, seeds):
+        self.latest = replace(self.latest, node=self.latest.node.with_seeds(seeds))
+
+
+@dataclass
+class Run:
+    """For each rank: its batches, whether each was padding, and its state afterwards."""
+
+    batches: list = field(default_factory=list)
+    padding: list = field(default_factory=list)
+    states: list = field(default_factory=list)
+    store: DictStore = field(default_factory=DictStore)
+
+    @property
+    def rows(self):
+        return flat(flat(self.batches))
+
+    @property
+    def rows_without_padding(self):
+        ranks = zip(self.batches, self.padding, strict=True)
+        return flat(batch for rank in ranks for batch, padding in zip(*rank, strict=True) if not padding)
+
+    @property
+    def steps(self):
+        return [len(batches) for batches in self.batches]
+
+
+def simulate(dataset, ranks, workers=1, batch_size=4, state=None, steps=None, *, group=True, drop_last=False, epoch=0):
+    """`dataset` may be a function of the rank, for one that is split already. `steps` may be a list, for each rank."""
+    run, before_leaving = Run(), threading.Barrier(ranks)
+
+    def rank_main(rank):
+        spec = spec_of(dataset(rank), "") if callable(dataset) else spec_of(dataset, "").split_again(rank, ranks)
+        channel = Channel(JobStore(run.store, "job", True), 10, ranks, lambda: None) if group and ranks > 1 else None
+        options = LoaderOptions(workers, batch_size, drop_last, global_order=False)
+        epochs = Epochs(FixedAssignment(spec, channel), WorkersInTurn(), options, epoch)
+        if state:
+            epochs.load_state_dict(state)
+        running = epochs.batches()
+        limit = steps[rank] if isinstance(steps, list) else steps
+        taken = [(batch, epochs.latest_padding) for batch in islice(running, 5000 if limit is None else limit)]
+        assert len(taken) < 5000
+        if not isinstance(steps, list):
+            before_leaving.wait(20)
+        running.close()
+        return [batch for batch, _ in taken], [n for _, n in taken], through_json(epochs.state_dict(epochs.progress))
+
+    def guarded(rank):
+        try:
+            return rank_main(rank)
+        except BaseException:
+            before_leaving.abort()
+            raise
+
+    with ThreadPoolExecutor(ranks) as pool:
+        futures = [pool.submit(guarded, rank) for rank in range(ranks)]
+    errors = [future.exception() for future in futures if future.exception()]
+    if errors:  # the cause, and not what it did to the other ranks
+        raise min(
+            errors, key=lambda error: isinstance(error, threading.BrokenBarrierError) + ("failed with" in str(error))
+        )
+    run.batches, run.padding, run.states = map(list, zip(*(future.result() for future in futures), strict=True))
+    return run
