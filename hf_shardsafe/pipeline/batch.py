@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, chunked
 from hf_shardsafe.pipeline.node import NodeRead, OnShuffle
+from hf_shardsafe.pipeline.origin import batch_origin, traced
 from hf_shardsafe.pipeline.position import Position
 from hf_shardsafe.pipeline.step import Step, StepState
 from hf_shardsafe.pipeline.streaming import Row, Stream
@@ -19,7 +20,8 @@ def to_columns(rows: list[Row]) -> Row:
     names = dict.fromkeys(rows[0])
     if any(row.keys() != names.keys() for row in rows):
         names = {name: None for row in rows for name in row}
-    return {name: [row.get(name) for row in rows] for name in names}
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    return traced(columns, batch_origin(rows))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,70 @@
+"""Rows that know which record they came from, so that errors can name it and random draws can follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from hf_shardsafe.errors import printable, redact
+from hf_shardsafe.storage.shard import Shard
+
+
+class Origin(NamedTuple):
+    """A row's record. `visit` is the epoch, followed by the lap of each repeat."""
+
+    shard: Shard
+    key: str
+    offset: int
+    visit: tuple[int, ...]
+    #: For a row that was made from a batch: its number among those. The record is then the batch's first.
+    part: int | None = None
+    #: A digest of the row's values. Where it is set, it stands for the row in place of the record.
+    content: str | None = None
+
+    def describe(self) -> str:
+        """For example "data/0.tar, record 'cat', offset 512". Empty where no record is known."""
+        if not self.shard.url:
+            return ""
+        key = f"record '{self.key[:200]}', " if self.key else ""
+        place = printable(f"{redact(self.shard.url)}, {key}offset {self.offset}")
+        return place if self.part is None else f"the batch that begins at {place}"
+
+
+class TracedRow(dict[str, Any]):
+    """A dict with an `origin`. It exists only between steps: whoever iterates over a dataset gets plain dicts."""
+
+    __slots__ = ("origin",)
+    origin: Origin | None
+
+    def copy(self) -> dict[str, Any]:
+        return row_like(self, dict.items(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled or deep-copied, it is a plain dict."""
+        return dict, (dict(self),)
+
+
+def origin_of(row: dict[str, Any]) -> Origin | None:
+    return getattr(row, "origin", None)
+
+
+def traced(values: dict[str, Any], origin: Origin | None) -> dict[str, Any]:
+    if origin is None:
+        return values
+    row = TracedRow(values)
+    row.origin = origin
+    return row
+
+
+def batch_origin(rows: list[dict[str, Any]]) -> Origin | None:
+    first = origin_of(rows[0])
+    return first and first._replace(part=first.part or 0)
+
+
+def row_like(row: dict[str, Any], values: dict[str, Any] | Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A row of the same class and origin as `row`, with other values."""
+    if not isinstance(row, TracedRow):
+        return dict(values)
+    new = type(row)(values)
+    new.origin = origin_of(row)
+    return new
