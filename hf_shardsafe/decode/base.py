@@ -9,17 +9,18 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import datasets
 
 from hf_shardsafe.decode.aliases import Features, Row
 from hf_shardsafe.decode.inference import Shape, merge, to_feature
-from hf_shardsafe.decode.lazy import Origin, SkippableError, decode_all
+from hf_shardsafe.decode.lazy import SkippableError, decode_all
 from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import Once, ShardError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.origin import Origin
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
@@ -36,6 +37,9 @@ class Decode(RowOp):
 
     Only the `declared` columns are converted to their feature. All others are delivered as they were stored.
     """
+
+    #: Whether a record has members that can be fetched one by one.
+    reads_members: ClassVar[bool] = False
 
     features: Features = field(default_factory=datasets.Features)
     declared: frozenset[str] = frozenset()
@@ -109,12 +113,12 @@ class Decode(RowOp):
         make = self.row_maker()
         if self.row_kind == "plain":
             return make
-        visit, new_tuple = context.epoch, tuple.__new__
+        visit, new_tuple = context.visit, tuple.__new__
 
         def make_traced(record: Record) -> Row:
             row: Any = make(record)
             # Calling `Origin` itself would cost three times as much.
-            row.origin = new_tuple(Origin, (record.shard, record.key, record.offset, visit, None))
+            row.origin = new_tuple(Origin, (record.shard, record.key, record.offset, visit, None, None))
             return row  # type: ignore[no-any-return]
 
         return make_traced

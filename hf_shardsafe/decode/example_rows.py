@@ -16,13 +16,14 @@ from hf_shardsafe.decode.base import Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError
 from hf_shardsafe.decode.convert import converter
 from hf_shardsafe.decode.inference import Shape, shape_of
-from hf_shardsafe.decode.lazy import LazyRow, Pending, TracedRow
+from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import checked_for_table
 from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import Record, no_field
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tfrecord.example import parse_example
+from hf_shardsafe.pipeline.origin import TracedRow
 
 #: The only column of records that are not parsed.
 RAW_COLUMN = "record"

@@ -1,38 +1,31 @@
-"""Rows that know their record, and rows whose costly values are decoded when they are first read.
-
-Both kinds exist only between steps. Whoever iterates over a dataset gets plain dicts.
-"""
+"""Rows whose costly values are decoded when they are first read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_shardsafe.decode.aliases import Convert, Row
-from hf_shardsafe.errors import ShardError, printable, redact
-from hf_shardsafe.storage.shard import Shard
-
-
-class Origin(NamedTuple):
-    """The record that a row came from. `visit` is the epoch, followed by the lap of each repeat."""
-
-    shard: Shard
-    key: str
-    offset: int
-    visit: tuple[int, ...]
-    #: Set for a row that a step made from several. It tells such rows apart, and the record is the first of them.
-    made: str | None = None
-
-    def describe(self) -> str:
-        key = f"record '{self.key[:200]}', " if self.key else ""
-        place = printable(f"{redact(self.shard.url)}, {key}offset {self.offset}")
-        return place if self.made is None else f"a row made from the batch that begins at {place}"
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.pipeline.origin import TracedRow, origin_of
 
 
 class SkippableError(ShardError):
     """A field cannot be decoded, in a dataset that was loaded with `on_error="skip"`."""
 
     max_error_rate: float | None = None
+
+
+def skippable_cause(error: BaseException) -> SkippableError | None:
+    """The damaged field behind an error, also where a user's function has wrapped it in one of its own."""
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        if isinstance(cause, SkippableError):
+            return cause
+        seen.add(id(cause))
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 class Pending:
@@ -63,20 +56,6 @@ class Pending:
 
 def resolved(value: Any) -> Any:
     return value.get() if type(value) is Pending else value
-
-
-class TracedRow(dict[str, Any]):
-    """A dict with an `origin`."""
-
-    __slots__ = ("origin",)
-    origin: Origin | None
-
-    def copy(self) -> Row:
-        return row_like(self, stored_values(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled or deep-copied, it is a plain dict."""
-        return dict, (dict(self),)
 
 
 class LazyRow(TracedRow):
@@ -132,15 +111,9 @@ class LazyRow(TracedRow):
 stored_values = dict.items
 
 
-def origin_of(row: Row) -> Origin | None:
-    return getattr(row, "origin", None)
-
-
-def row_like(row: Row, values: Any) -> Row:
-    """A row with other values (a dict or pairs), and the kind and origin of `row`."""
-    if not isinstance(row, TracedRow):
-        return dict(values)
-    new = type(row)(values)
+def lazy_like(row: Row, values: Row) -> Row:
+    """A row with the origin of `row`, whose values may be pending."""
+    new = LazyRow(values)
     new.origin = origin_of(row)
     return new
 

@@ -16,7 +16,7 @@ from hf_shardsafe.decode.conform import MisfitError, has_unknown_keys
 from hf_shardsafe.decode.convert import as_lists, converter
 from hf_shardsafe.decode.declared import SCALAR_DECODERS, decoder_for
 from hf_shardsafe.decode.inference import Shape, shape_of
-from hf_shardsafe.decode.lazy import LazyRow, Pending, TracedRow
+from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, checked_for_table
 from hf_shardsafe.decode.members import (
     DECODERS,
@@ -29,9 +29,11 @@ from hf_shardsafe.decode.members import (
     load_npy,
 )
 from hf_shardsafe.decode.tables import misfit
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.deferred import Deferred
+from hf_shardsafe.formats.tar.layout import stray_record
+from hf_shardsafe.pipeline.origin import TracedRow
 
 _MOST_LAYOUTS = 1024
 #: Text and JSON shorter than this cost less to decode than to put off.
@@ -93,6 +95,7 @@ class _Layout(NamedTuple):
 class DecodeTar(Decode):
     """Gives a column for each member. `decoders` maps a field name or an extension to a function of the bytes."""
 
+    reads_members = True
     decoders: Mapping[str, Decoder] = field(default_factory=lambda: DECODERS)
 
     def _decoder(self, name: str) -> Decoder | None:
@@ -174,12 +177,16 @@ class DecodeTar(Decode):
         return value
 
     def _layout(self, record: Record) -> _Layout:
+        finding = stray_record(record, self.features)
+        blames_dots = finding is not None and self.once.first("dots")
+        if blames_dots:
+            warn(str(finding))
         steps = []
         for member, name in enumerate(record.fields):
             column = name if name in self.features else column_of(name, record.fields)
             if column in ORIGIN_COLUMNS or column in self.unused:
                 continue
-            if column not in self.features:
+            if column not in self.features and not blames_dots:
                 self.mention_late(column, record)
             if column in self.features or not self.selection:
                 steps.append(self._step(member, name, column, by_content=False))

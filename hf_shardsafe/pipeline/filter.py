@@ -17,7 +17,7 @@ class Filter(Step):
     """A row that is not kept still moves the input's position on. `indexed`: `keep` uses the row's index."""
 
     label = "filter"
-    keep: Callable[[Row, int], object]
+    keep: Callable[[Context, Row, int], object]
     indexed: bool
 
     @property
@@ -45,7 +45,7 @@ class Filter(Step):
             rows, first = numbered(rows, state)
         watch = StarvationWatch.over(self.child, context, "filter()")
         for index, row in enumerate(rows, first):
-            if self.keep(row, index):
+            if self.keep(context, row, index):
                 watch = None
                 yield row
             elif watch:

@@ -102,7 +102,9 @@ class LoneReaderOnly(Step):
 
 
 @dataclass(frozen=True)
-class _OnChunk:
+class OnChunk:
+    """Applies a `RowOp` to one chunk of a stream."""
+
     op: RowOp
 
     def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
@@ -112,5 +114,5 @@ class _OnChunk:
 def mapped(node: Node, op: RowOp) -> Node:
     """`op` on the rows of `node`. What reads ahead in a stream goes by chunks, so that its position stays exact."""
     if op.reads_ahead and not node.is_indexed:
-        return Chunks(node, _AWAITED_TOGETHER, _OnChunk(op), op.indexed, row_by_row=True)
+        return Chunks(node, _AWAITED_TOGETHER, OnChunk(op), op.indexed, row_by_row=True)
     return Map(node, op)

@@ -7,12 +7,24 @@ from dataclasses import replace
 from typing import Literal
 
 from hf_shardsafe.decode.base import Decode
+from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, Source
+from hf_shardsafe.pipeline.work import with_work
 
 
 def decoder_of(node: Node) -> Decode | None:
     return node.op if isinstance(node, Map) and isinstance(node.op, Decode) else None
+
+
+def decoders_in(node: Node) -> list[Decode]:
+    return [decoder for decoder in map(decoder_of, node.walk()) if decoder]
+
+
+def codec_of(node: Node, token_per_repo_id: object) -> MediaCodec:
+    """For media that a later step decodes. Where mixed datasets differ in `decode_size`, images keep their size."""
+    sizes = {decoder.decode_size for decoder in decoders_in(node)}
+    return MediaCodec(sizes.pop() if len(sizes) == 1 else None, token_per_repo_id)
 
 
 def is_untouched(node: Node) -> bool:
@@ -22,24 +34,27 @@ def is_untouched(node: Node) -> bool:
 
 def selects_fields(node: Node) -> bool:
     """Whether some stored fields are left out on purpose."""
-    return any(decoder.selection for step in node.walk() if (decoder := decoder_of(step)))
+    return any(decoder.selection for decoder in decoders_in(node))
+
+
+def with_decoder(node: Node, decoder: Decode, deferred: Callable[[str], bool] | None = None) -> Node:
+    """A decoding step with another decoder, over sources that read only the fields that it wants."""
+    wanted = decoder.wanted()
+
+    def reading_less(source: Node) -> Node:
+        if not isinstance(source, Source) or (source.parsing.wanted, source.parsing.deferred) == (wanted, deferred):
+            return source
+        return replace(source, parsing=replace(source.parsing, wanted=wanted, deferred=deferred))
+
+    return with_work(node, decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
 
 
 def with_decoders(node: Node, change: Callable[[Decode], Decode]) -> Node:
-    """Every decoder changed, and the sources below it told which fields it now wants."""
+    """The tree with `change` applied to every decoder."""
 
     def swap(step: Node) -> Node:
-        if not isinstance(step, Map) or not (decoder := decoder_of(step)):
-            return step
-        decoder = change(decoder)
-        wanted = decoder.wanted()
-
-        def select(below: Node) -> Node:
-            if isinstance(below, Source) and below.parsing.wanted != wanted:
-                return replace(below, parsing=replace(below.parsing, wanted=wanted))
-            return below
-
-        return replace(step, op=decoder, child=step.child.map_tree(select))
+        decoder = decoder_of(step)
+        return with_decoder(step, change(decoder)) if decoder else step
 
     return node.map_tree(swap)
 

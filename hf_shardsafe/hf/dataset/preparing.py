@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
+from hf_shardsafe.hf.transforms.late_decoding import for_counting
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import Node, catalogs
@@ -65,7 +66,7 @@ def _landmarks(node: RowSlice, shared: job.SharedWork) -> Landmarks:
     text = b""
     try:
         with Session() as session:
-            found = node.find_landmarks(Context(session, error_budget=ErrorBudget(quiet=True)))
+            found = for_counting(node).find_landmarks(Context(session, error_budget=ErrorBudget(quiet=True)))
         text = dump_position(found).encode()
     finally:
         if name and is_mine:

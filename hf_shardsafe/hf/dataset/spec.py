@@ -12,9 +12,10 @@ from hf_shardsafe.distributed.job import UNSPLIT as UNSPLIT
 from hf_shardsafe.distributed.job import RankInfo, checked_split
 from hf_shardsafe.errors import JobError, Once
 from hf_shardsafe.hf.dataset import preparing
-from hf_shardsafe.hf.dataset.decoders import retargeted
-from hf_shardsafe.hf.dataset.functions import Unpack
+from hf_shardsafe.hf.dataset.decoders import codec_of, retargeted
 from hf_shardsafe.hf.ranks import BorrowedFeatures, send_pending
+from hf_shardsafe.hf.transforms.cast import Unpack
+from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.planned import log_remainder
 from hf_shardsafe.pipeline.map import mapped
@@ -113,14 +114,19 @@ class DatasetSpec:
         return OutputFormat(self.format, self.features)
 
     def decoded_for(self, output_format: OutputFormat) -> DatasetSpec:
+        """For a consumer to read: no further step may be added. Only what is used gets decoded."""
+        spec = self.for_step(output_format)
+        return replace(spec, node=decoding_late(spec.node))
+
+    def for_step(self, output_format: OutputFormat) -> DatasetSpec:
         """Spare the decoder what the format would only undo. Encoding an image again would change it."""
         if output_format.is_table:
             return replace(self, node=retargeted(self.node, "arrow"), media_encoded=True)
         node = retargeted(self.node, "tensors") if output_format.is_tensor else self.node
         if self.media_encoded and self.features:
-            node = mapped(node, Unpack(self.features, self.token_per_repo_id))
+            node = mapped(node, Unpack(self.features, codec_of(node, self.token_per_repo_id)))
         return replace(self, node=node, media_encoded=False)
 
     def for_inspection(self) -> DatasetSpec:
         """For a step that looks at rows, and then passes them on as they are."""
-        return self.decoded_for(self.output_format if self.output_format.is_table else OutputFormat())
+        return self.for_step(self.output_format if self.output_format.is_table else OutputFormat())

@@ -43,13 +43,13 @@ class StockExamplesIterable(compat.ExamplesIterable):
         return StockExamplesIterable(replace(self._spec, node=shuffled(self._spec.node, shuffle)), self._parts)
 
     def rows(self, position: str) -> Iterator[tuple[Any, str]]:
-        spec = self._spec.bound().decoded_for(OutputFormat("arrow" if self._spec.features else None))
+        spec, prefix = self._spec.bound(), _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
+        if prefix:
+            spec = replace(spec, node=under_version_1_rules(spec.node))
+        node = spec.decoded_for(OutputFormat("arrow" if spec.features else None)).node
         # The stock dataset casts each row to the features, so whatever that would change is refused first.
         encoder = Encoder(spec.features) if spec.features else None
         with reading() as context:
-            node, prefix = spec.node, _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
-            if prefix:
-                node = under_version_1_rules(node)
             if position.startswith("["):
                 start = migrated(node, context, Consumer(), json.loads(position))
             elif position:

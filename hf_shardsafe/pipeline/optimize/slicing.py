@@ -64,7 +64,7 @@ def _rest_after(context: Context, node: Node, count: int) -> Node:
     passed = kept = 0
     rows = _with_gaps(context, node.child)
     while kept < count and (row := next(rows, _NO_MORE)) is not _NO_MORE:
-        kept += row is not None and bool(node.keep(row, passed))
+        kept += row is not None and bool(node.keep(context, row, passed))
         passed += 1
     return node.with_inputs(sliced(node.child, passed, END))
 

@@ -1,0 +1,132 @@
+"""`map` and `filter` with a function of one row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hf_shardsafe.decode.aliases import Row
+from hf_shardsafe.decode.lazy import LazyRow, decode_all
+from hf_shardsafe.decode.output_format import row_converter
+from hf_shardsafe.hf.transforms.call import AWAITED_ROWS, Call, await_all, copy_for_function, presented
+from hf_shardsafe.hf.transforms.failures import name_place, place_of, skipped_as_damaged
+from hf_shardsafe.hf.transforms.needs import ALL_COLUMNS, Needs, TakesLazyRows
+from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.reader.context import Context
+
+
+def needs_of_call(call: Call, above: Needs, *, filters: bool = False) -> Needs:
+    """A function may look at any column, unless `input_columns` names those that it gets."""
+    columns = ALL_COLUMNS
+    if call.input_columns is not None:
+        columns = above.columns.without(call.remove_columns).adding(call.input_columns)
+    seeded = above.seeded or call.seeds is not None
+    return Needs(columns, lazy=True, traced=True, seeded=seeded, filtered=filters or above.filtered)
+
+
+@dataclass(frozen=True)
+class MapRows(RowOp, TakesLazyRows):
+    """Updates each row with what the function returns."""
+
+    call: Call
+    indexed: bool
+    reads_ahead: bool
+    skips: bool
+
+    @classmethod
+    def of(cls, call: Call) -> MapRows:
+        return cls(call, indexed=call.with_indices, reads_ahead=call.is_async, skips=call.skips)
+
+    def needs(self, above: Needs) -> Needs:
+        return needs_of_call(self.call, above)
+
+    def tuned(self, above: Needs, *, meets_damage: bool) -> MapRows:
+        return replace(self, skips=self.skips or meets_damage)
+
+    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
+        if convert := self.call.output_format.for_rows():
+            rows = (row if row is None else presented(row, convert) for row in rows)
+        results = self._awaited(context, rows, first) if self.reads_ahead else self._called(context, rows, first)
+        return self._counted(context, results) if self.call.skips else results
+
+    def _called(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
+        call = self.call
+        function = call.function if call.is_bare else None
+        for index, row in enumerate(rows, first):
+            if row is None:
+                yield None
+                continue
+            given = copy_for_function(row)
+            try:
+                result = function(given) if function else call.run(context, given, index, (row,))
+            except Exception as error:
+                if not self._dropped(context, error, row):
+                    raise
+                row = None
+            yield row if row is None else call.merged(row, given, result)
+
+    def _awaited(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
+        call = self.call
+        for chunk in chunked(enumerate(rows, first), AWAITED_ROWS):
+            present = {index: row for index, row in chunk if row is not None}
+            given = {index: copy_for_function(row) for index, row in present.items()}
+            calls = [call.run_async(context, given[index], index, (row,)) for index, row in present.items()]
+            outcomes = dict(zip(present, await_all(context, calls), strict=True))
+            for index, row in chunk:
+                outcome = outcomes.get(index)
+                if row is None:
+                    yield None
+                elif not isinstance(outcome, Exception):
+                    yield call.merged(row, given[index], outcome)
+                elif self._dropped(context, outcome, row):
+                    yield None
+                else:
+                    raise outcome
+
+    def _counted(self, context: Context, results: Iterator[Row | None]) -> Iterator[Row | None]:
+        budget = self.call.budget(context)
+        for row in results:
+            budget.read += row is not None
+            yield row
+
+    def _dropped(self, context: Context, error: Exception, row: Row) -> bool:
+        """Whether a policy drops the row. If not, the error now names its record."""
+        if skipped_as_damaged(error, context):
+            return True
+        if self.call.may_skip(error):
+            self.call.count_skipped(context, error, row)
+            return True
+        name_place(error, place_of(row))
+        return False
+
+
+@dataclass(frozen=True)
+class KeepRow(TakesLazyRows):
+    """Judges one row for a `Filter` step."""
+
+    call: Call
+    #: Decode the rest of a kept row at once, so that a damaged one is gone before a later step counts it.
+    finishes: bool = False
+
+    def needs(self, above: Needs) -> Needs:
+        return needs_of_call(self.call, above, filters=True)
+
+    def tuned(self, above: Needs, *, meets_damage: bool) -> KeepRow:
+        return replace(self, finishes=not above.lazy)
+
+    def __call__(self, context: Context, row: Row, index: int) -> bool:
+        name = self.call.output_format.name
+        convert = row_converter(name) if name else None
+        given = copy_for_function(presented(row, convert) if convert else row)
+        try:
+            keep = bool(self.call.run(context, given, index, (row,)))
+            if keep and self.finishes and type(row) is LazyRow:
+                decode_all(row)
+        except Exception as error:
+            if skipped_as_damaged(error, context):
+                return False
+            name_place(error, place_of(row))
+            raise
+        return keep

@@ -1,0 +1,106 @@
+"""Running code under seeded global generators (Python's, NumPy's and torch's), and putting theirs back afterwards."""
+
+from __future__ import annotations
+
+import random
+import sys
+import types
+from collections.abc import Awaitable, Generator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+T = TypeVar("T")
+
+#: Bit generators that no call is using. Making one costs more than a whole seeded call.
+_spare_bit_generators: list[np.random.MT19937] = []
+_SMALL_BIT_GENERATOR = np.random.SFC64(0)
+
+
+class _States(NamedTuple):
+    """Copying NumPy's state costs 90 microseconds each way, so its bit generator is set aside as it is."""
+
+    python: tuple[Any, ...]
+    bit_generator: np.random.BitGenerator
+    #: NumPy draws normal values in pairs, and keeps the second outside of its bit generator.
+    spare_normal: float | None
+    torch: Any
+
+
+def _torch_generator() -> Any:
+    """`datasets` has already imported torch, if it is installed."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _show_numpy(bit_generator: np.random.BitGenerator) -> None:
+    """Choose whose state `get_state` and `set_state` copy. If NumPy ever refuses, those are merely slower."""
+    with suppress(AttributeError):
+        np.random.mtrand._rand._bit_generator = bit_generator
+
+
+def _current_states() -> _States:
+    bit_generator = get_bit_generator()
+    _show_numpy(_SMALL_BIT_GENERATOR)
+    numpy_state: Any = np.random.get_state(legacy=False)
+    _show_numpy(bit_generator)
+    spare_normal = numpy_state["gauss"] if numpy_state["has_gauss"] else None
+    torch = _torch_generator()
+    return _States(random.getstate(), bit_generator, spare_normal, torch and torch.get_state())
+
+
+def _restore(states: _States) -> None:
+    random.setstate(states.python)
+    set_bit_generator(states.bit_generator)
+    if states.spare_normal is not None:
+        _show_numpy(_SMALL_BIT_GENERATOR)
+        np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": states.spare_normal})
+        _show_numpy(states.bit_generator)
+    if states.torch is not None:
+        _torch_generator().set_state(states.torch)
+
+
+class SeededGenerators:
+    """Inside `with SeededGenerators(seed):`, the global generators follow the 16 bytes of `seed`."""
+
+    def __init__(self, seed: bytes) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        self._outer = _current_states()
+        try:
+            self._bit_generator = _spare_bit_generators.pop()
+        except IndexError:
+            self._bit_generator = np.random.MT19937(0)
+        # All three are Mersenne Twisters, which would give the same numbers for the same seed.
+        random.seed(int.from_bytes(self._seed[:8], "little"))
+        set_bit_generator(self._bit_generator)
+        np.random.seed(int.from_bytes(self._seed[8:12], "little"))
+        if torch := _torch_generator():
+            torch.manual_seed(int.from_bytes(self._seed[12:], "little"))
+
+    def __exit__(self, *_: object) -> None:
+        _restore(self._outer)
+        _spare_bit_generators.append(self._bit_generator)
+
+    @types.coroutine
+    def awaited(self, work: Awaitable[T]) -> Generator[Any, Any, T]:
+        """Await `work` under the seed. Other calls run whenever it waits, so it has the generators only in between."""
+        steps = work.__await__()
+        resume: Any = steps.send
+        value = None
+        with self:
+            while True:
+                try:
+                    waited_for = resume(value)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+                own = _current_states()
+                _restore(self._outer)
+                try:
+                    resume, value = steps.send, (yield waited_for)
+                except BaseException as error:
+                    resume, value = steps.throw, error
+                self._outer = _current_states()
+                _restore(own)

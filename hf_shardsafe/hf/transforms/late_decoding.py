@@ -1,0 +1,131 @@
+"""Decode only what is used: one rewrite of the whole tree, made when a consumer begins to read.
+
+Each step says what it needs of its input, from the consumer down to the decoders. In
+`filter(lambda row: row["json"]["ok"]).remove_columns("npy")`, the decoder leaves images and arrays pending, the filter
+reads only the JSON, the arrays are dropped, and `Finish` decodes the images of the rows that are left. With
+`input_columns="json"`, no step can look at the arrays, and they are not even read.
+
+The rewrite changes no signature, no position and no order. A step that it does not know gets fully decoded rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hf_shardsafe.decode.aliases import Row
+from hf_shardsafe.decode.base import Decode, RowKind
+from hf_shardsafe.decode.lazy import LazyRow, SkippableError, decode_all
+from hf_shardsafe.hf.dataset.decoders import decoders_in, with_decoder
+from hf_shardsafe.hf.transforms.batched import MapBatches
+from hf_shardsafe.hf.transforms.cast import Cast
+from hf_shardsafe.hf.transforms.columns import ColumnOp
+from hf_shardsafe.hf.transforms.functions import KeepRow
+from hf_shardsafe.hf.transforms.needs import ALL_COLUMNS, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.seeds import GiveOrigin
+from hf_shardsafe.pipeline.batch import Batch
+from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.node import N, Node
+from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.work import with_work, work_of
+from hf_shardsafe.reader.context import Context
+
+
+@dataclass(frozen=True)
+class Finish(RowOp):
+    """Decodes what is still pending. With `plain`, the rows also lose their origin."""
+
+    plain: bool
+    skips: bool = False
+    ignores_values = True
+
+    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
+        plain = self.plain
+        for row in rows:
+            if type(row) is LazyRow:
+                try:
+                    decode_all(row)
+                except SkippableError as damage:
+                    context.error_budget.skip_late(damage, damage.max_error_rate)
+                    row = None
+            yield dict(row) if plain and row is not None else row
+
+
+def decoding_late(node: Node) -> Node:
+    """The same rows, as plain dicts, for less work."""
+    if not _reads_values(node):
+        return _tuned(node, Needs())
+    return Map(_tuned(node, Needs(lazy=True)), Finish(plain=True, skips=_skips_damage(node)))
+
+
+def for_counting(node: N) -> N:
+    """A step that only chooses rows, for a look at where they lie. It counts the same rows as in `decoding_late`."""
+    return _with_tuned_inputs(node, _for_exact_counts(node, Needs(lazy=True)))
+
+
+def _reads_values(node: Node) -> bool:
+    """Whether there is a function or a cast. Without one, lazy rows would spare nothing."""
+    works = map(work_of, node.walk())
+    return any(isinstance(work, TakesLazyRows) and not isinstance(work, ColumnOp) for work in works)
+
+
+def _skips_damage(node: Node) -> bool:
+    return any(decoder.skips for decoder in decoders_in(node))
+
+
+def _tuned(node: Node, above: Needs) -> Node:
+    work = work_of(node)
+    if isinstance(work, Decode):
+        return _tuned_decoder(node, work, above)
+    if isinstance(work, TakesLazyRows):
+        return _tuned_step(node, work, above)
+    if not node.handles_rows:
+        return _with_tuned_inputs(node, _for_exact_counts(node, above))
+    columns = above.columns if isinstance(node, Batch) else ALL_COLUMNS
+    below = Needs(columns, traced=above.traced, seeded=above.seeded)
+    node = _with_tuned_inputs(node, _for_exact_counts(node, below))
+    return Map(node, GiveOrigin()) if above.seeded else node
+
+
+def _with_tuned_inputs(node: N, needs: Needs) -> N:
+    return node.with_inputs(*(_tuned(child, needs) for child in node.inputs))
+
+
+def _for_exact_counts(node: Node, needs: Needs) -> Needs:
+    """A step that counts the rows of a stream must not count a record that is skipped afterwards.
+
+    If it did, `filter(f).take(100)` would give fewer than 100 rows. The positions in a version 1 state count rows too.
+    """
+    counts = node.version == 1 or (node.counts_rows and not node.is_indexed)
+    if counts and _skips_damage(node):
+        return replace(needs, columns=ALL_COLUMNS, lazy=False, filtered=False)
+    return needs
+
+
+def _tuned_step(node: Node, work: TakesLazyRows, above: Needs) -> Node:
+    skips = _skips_damage(node)
+    below = _for_exact_counts(node, work.needs(above))
+    if isinstance(work, ColumnOp) and not above.lazy and not _reads_values(node):
+        below = replace(below, lazy=False)
+    if isinstance(work, MapBatches) and skips:  # its function is promised whole batches of sound rows
+        below = replace(below, lazy=False, filtered=False)
+    node = with_work(node, work.tuned(above, meets_damage=skips and below.lazy))
+    node = _with_tuned_inputs(node, below)
+    gives_lazy_rows = isinstance(work, Cast) or (below.lazy and not isinstance(work, KeepRow))
+    return Map(node, Finish(plain=False, skips=skips)) if gives_lazy_rows and not above.lazy else node
+
+
+def _any_field(name: str) -> bool:
+    return True
+
+
+def _tuned_decoder(node: Node, decoder: Decode, above: Needs) -> Node:
+    lazy = above.lazy and decoder.target != "arrow"
+    row_kind: RowKind = "lazy" if lazy else "traced" if above.traced else "plain"
+    unused = frozenset(column for column in decoder.features if column not in above.columns)
+    needs_no_late_field = not above.columns.others and above.columns.named <= decoder.features.keys()
+    selection = "chosen" if needs_no_late_field else decoder.selection
+    tuned = replace(decoder, row_kind=row_kind, unused=unused, selection=selection)
+    defers = lazy and above.filtered and decoder.reads_members and not decoder.threads
+    return node if tuned == decoder else with_decoder(node, tuned, _any_field if defers else None)
