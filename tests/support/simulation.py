@@ -79,6 +79,7 @@ def _numbers(value):
 
 class FixedAssignment:
     def __init__(self, spec, channel):
+        spec = spec.decoded_for(spec.output_format)
         spec.prepare()
         self.latest = Workload(spec.node, spec.split, spec.built_in, spec.remainder, channel)
         self.own_seeds = spec.node.seeds()
