@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import isclose
@@ -140,7 +139,7 @@ def install() -> None:
 def uninstall_if_unused() -> None:
     """While one of our datasets is alive, the stock functions would split it by their own rule, unevenly."""
     if ALIVE:
-        gc.collect()
-    if not ALIVE:
-        for purpose in HOOKS:
+        return
+    for purpose, hook in HOOKS.items():
+        if getattr(*compat.HOOKS[purpose]) is hook:  # or it is another library's by now
             setattr(*compat.HOOKS[purpose], compat.STOCK[purpose])

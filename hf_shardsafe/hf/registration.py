@@ -101,8 +101,7 @@ def unregister() -> None:
         if getattr(*compat.HOOKS[purpose]) is patch.ours:
             setattr(*compat.HOOKS[purpose], patch.replaced)
     _patches.clear()
-    for purpose in ("split", "interleave", "concatenate"):
-        setattr(*compat.HOOKS[purpose], compat.STOCK[purpose])
+    combine.uninstall_if_unused()
 
 
 def load_dataset(

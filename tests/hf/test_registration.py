@@ -83,6 +83,7 @@ def test_every_method_that_we_mean_to_override_still_exists():
     assert {case.values[1].__name__ for case in REPLACEMENTS} == set(KNOWN_PARAMETERS)
 
 
+@pytest.mark.slow
 def test_importing_every_module_patches_nothing():
     program = """
 import importlib, pkgutil, sys
@@ -112,6 +113,25 @@ def test_unregister_puts_back_what_was_there():
     hf_shardsafe.unregister()
     assert all(getattr(*compat.HOOKS[purpose]) is compat.STOCK[purpose] for purpose in HOOKED)
     assert tables == compat.MODULE_TABLES
+
+
+@pytest.mark.slow
+def test_unregister_keeps_the_hooks_for_as_long_as_a_dataset_needs_them(uneven):
+    program = """
+import gc, sys
+import hf_shardsafe
+from datasets.distributed import split_dataset_by_node
+from hf_shardsafe import compat
+
+dataset = hf_shardsafe.load_dataset("webdataset", data_files=sys.argv[1], split="train", streaming=True)
+hf_shardsafe.unregister()
+assert [len(split_dataset_by_node(dataset, rank, 4)) for rank in range(4)] == [26] * 4
+del dataset
+gc.collect()
+hf_shardsafe.unregister()
+assert {purpose: getattr(*place) for purpose, place in compat.HOOKS.items()} == compat.STOCK
+"""
+    python("-c", program, uneven)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -13,7 +13,7 @@ from hf_shardsafe.errors import warn
 
 C = TypeVar("C", bound=type)
 
-#: Stock methods that only iterate over the dataset, or call methods that are ours.
+#: Stock methods that get their rows from `self.with_format("arrow").iter(...)`, and so from ours.
 SAFE_TO_INHERIT = frozenset(
     {"to_csv", "to_dict", "to_json", "to_list", "to_pandas", "to_parquet", "to_polars", "to_sql"}
 )
