@@ -7,7 +7,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError
@@ -42,6 +42,12 @@ class Indexer:
         self._discovery = Discovery(self.session, self.storage, self.lister, self.shards, self.shard_format)
         self.catalog = Catalog(self.shards, self.shard_format, self.storage, self.parsing, IndexInfo("offsets"))
 
+    def keep_key_split(self) -> None:
+        """Go by the rule of an earlier index, if there is one."""
+        with suppress(MissingFileError):
+            if entry := next(iter(self._discovery.listed(self.output).values()), None):
+                self.parsing = self.catalog.parsing = replace(self.parsing, key_split=entry.key_split)
+
     def scan(self, jobs: int, force: bool = False, exchange: SharedScan | None = None) -> int:
         """Returns how many shards had no current entry."""
         catalog = self.catalog
@@ -63,7 +69,8 @@ class Indexer:
         unchanged = shard.version is not None and (shard.size, shard.version) == (entry.size, entry.version)
         return unchanged and entry.key_split == self.parsing.key_split
 
-    def _named(self) -> dict[str, dict[str, int]]:
+    def places(self) -> dict[str, dict[str, int]]:
+        """Where each index goes, and the number of the shard behind each name in it."""
         folders = [split_folder(shard.url)[0] for shard in self.shards]
         levels = zip(*(folder.split("/") for folder in folders), strict=False)
         common = sum(len(names[0]) + 1 for names in takewhile(lambda names: len(set(names)) == 1, levels))
@@ -88,7 +95,7 @@ class Indexer:
     def files(self) -> tuple[dict[str, bytes], list[str]]:
         """What to write, in order, and what to remove. The last pack stays, for the jobs that are reading it."""
         files, outdated = {}, []
-        for place, named in self._named().items():
+        for place, named in self.places().items():
             entries = sorted(self._entries(place, named), key=lambda found: found[0])
             made = encode_index(entries, self.shard_format.name)
             files.update({f"{place}/{name}": content for name, content in made.items()})

@@ -1,0 +1,208 @@
+"""The published table of metadata: `metadata.parquet`, beside an index. docs/tables.md describes the file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hf_shardsafe.decode.inference import Shape
+from hf_shardsafe.errors import MissingFileError, StaleIndexError, StorageError, printable, redact
+from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.storage.failures import RefusedError
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
+from hf_shardsafe.tables.files import open_parquet, version_of
+from hf_shardsafe.tables.values import common_columns, reshaped, stored_type
+
+METADATA = "metadata.parquet"
+_VERSION = 1
+_GROUP_ROWS = 1 << 17
+_GROUP_BYTES = 32 << 20
+_HASHED_AT_ONCE = 4 << 20
+_SHA256 = "sha256:"
+
+
+class Rows(Protocol):
+    """Some neighbouring records' rows. `shapes` is for the columns besides `__key__`."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]: ...
+
+    @property
+    def records(self) -> int: ...
+
+    def read(self) -> pa.Table: ...
+
+
+@dataclass(frozen=True)
+class ListedShard:
+    """What the table says of a shard that it was made from. `sha256` lets a copy of the shard be recognised."""
+
+    name: str
+    size: int | None
+    version: str | None
+    sha256: str | None
+    records: int
+
+    @classmethod
+    def of(cls, name: str, shard: Shard, sha256: str | None, records: int) -> ListedShard:
+        return cls(name, shard.size, version_of(shard), sha256, records)
+
+
+def stated_sha256(shard: Shard) -> str | None:
+    """The Hub lists it."""
+    version = shard.version or ""
+    return version.removeprefix(_SHA256) if version.startswith(_SHA256) else None
+
+
+def sha256_of(session: Session, storage: StorageConfig, shard: Shard) -> str | None:
+    """None where it would take a download."""
+    if not shard.is_local:
+        return stated_sha256(shard)
+    hasher = hashlib.sha256()
+    with closing(session.open(shard, storage)) as file:
+        for offset in range(0, shard.size or 0, _HASHED_AT_ONCE):
+            hasher.update(file.read(offset, _HASHED_AT_ONCE))
+        file.check()
+    return hasher.hexdigest()
+
+
+def reading_rules(parsing: ParseOptions) -> dict[str, object]:
+    """The options that decide which members form a record."""
+    return {"key_split": parsing.key_split, "keep_hidden": parsing.keep_hidden}
+
+
+def write_table(
+    path: Path,
+    shards: Sequence[tuple[ListedShard, Sequence[Rows]]],
+    parsing: ParseOptions,
+    unusual: Mapping[str, str],
+) -> None:
+    shapes = common_columns(rows.shapes for _, parts in shards for rows in parts)
+    about = {
+        "version": _VERSION,
+        "rules": reading_rules(parsing),
+        "unusual": unusual,
+        "shapes": shapes,
+        "shards": [asdict(listed) for listed, _ in shards],
+    }
+    types = {"__key__": pa.string(), "__url__": pa.string(), **{name: stored_type(s) for name, s in shapes.items()}}
+    schema = pa.schema(types, {"hf_shardsafe": json.dumps(about)})
+
+    def tables() -> Iterator[pa.Table]:
+        for listed, parts in shards:
+            for rows in parts:
+                table = rows.read()
+                urls = pa.repeat(listed.name, len(table))
+                yield pa.table([table["__key__"], urls, *reshaped(table, rows.shapes, shapes).values()], schema=schema)
+
+    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
+        for group in _in_groups(tables()):
+            writer.write_table(group, row_group_size=len(group))
+
+
+def _in_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Row groups span shards, so that many small shards do not cost a request each."""
+    waiting: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        waiting.append(table)
+        rows, size = rows + len(table), size + table.nbytes
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield pa.concat_tables(waiting)
+            waiting, rows, size = [], 0, 0
+    if rows:
+        yield pa.concat_tables(waiting)
+
+
+class PublishedTable:
+    """Raises StaleIndexError, with the cause alone, for a file that cannot be used."""
+
+    def __init__(self, session: Session, storage: StorageConfig, file: Shard, *, keys_only: bool) -> None:
+        self.url = file.url
+        try:
+            self._parquet = open_parquet(session, storage, file)
+            about = json.loads(self._parquet.schema_arrow.metadata[b"hf_shardsafe"])
+            if about["version"] != _VERSION:
+                raise StaleIndexError(f"it has format version {about['version']}, which needs a later hf_shardsafe")
+            self.rules: dict[str, object] = about["rules"]
+            self.unusual: dict[str, str] = dict(about["unusual"])
+            self.shapes: dict[str, Shape] = {} if keys_only else dict(about["shapes"])
+            self.shards = {listed["name"]: ListedShard(**listed) for listed in about["shards"]}
+            counts = [listed.records for listed in self.shards.values()]
+            self._first_rows = dict(zip(self.shards, accumulate(counts, initial=0), strict=False))
+            footer = self._parquet.metadata
+            sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+            self._group_edges = list(accumulate(sizes, initial=0))
+            if sum(counts) != footer.num_rows:
+                raise ValueError("the rows are not those of its shards")
+        except (StaleIndexError, StorageError):
+            raise
+        except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
+            raise StaleIndexError("it is cut or corrupt") from None
+        self._latest: tuple[int, pa.Table] | None = None
+
+    @classmethod
+    def at(cls, session: Session, storage: StorageConfig, file: Shard, *, keys_only: bool) -> PublishedTable | None:
+        """None if there is no such file."""
+        try:
+            return cls(session, storage, file, keys_only=keys_only)
+        except MissingFileError:
+            return None
+        except RefusedError:
+            if is_http(file.location):  # how buckets answer for a name that is not there
+                return None
+            raise
+
+    def listed_as(self, shard: Shard) -> ListedShard | None:
+        """The entry whose name is the longest end of the shard's path."""
+        parts = shard.url.partition("?")[0].split("/")[:-1] if is_http(shard.url) else shard.url.split("/")[:-1]
+        names = ("/".join([*parts[depth:], shard.name]) for depth in range(len(parts) + 1))
+        return next((self.shards[name] for name in names if name in self.shards), None)
+
+    def rows_of(self, listed: ListedShard) -> list[Rows]:
+        start = self._first_rows[listed.name]
+        stop, edges = start + listed.records, self._group_edges
+        parts: list[Rows] = []
+        while start < stop:
+            group = bisect_right(edges, start) - 1
+            end = min(stop, edges[group + 1])
+            parts.append(_GroupRows(self, group, start - edges[group], end - start))
+            start = end
+        return parts
+
+    def group(self, number: int) -> pa.Table:
+        if self._latest is None or self._latest[0] != number:
+            try:
+                table = self._parquet.read_row_group(number, ["__key__", *self.shapes], use_threads=False)
+            except StorageError:
+                raise
+            except (pa.ArrowException, OSError):
+                fix = "Run `hf-shardsafe index --metadata --force`, or remove the file."
+                raise StaleIndexError(printable(redact(f"{self.url} is corrupt. {fix}"))) from None
+            self._latest = number, table
+        return self._latest[1]
+
+
+class _GroupRows(NamedTuple):
+    table: PublishedTable
+    group: int
+    start: int
+    records: int
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self.table.shapes
+
+    def read(self) -> pa.Table:
+        return self.table.group(self.group).slice(self.start, self.records)

@@ -1,0 +1,164 @@
+"""Each shard's rows of metadata: from a published table that is shown to be current, or else from the shard."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from hf_shardsafe.errors import ShardSafeError, StaleIndexError, warn
+from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.tables.files import version_of
+from hf_shardsafe.tables.published import (
+    METADATA,
+    ListedShard,
+    PublishedTable,
+    Rows,
+    reading_rules,
+    sha256_of,
+    stated_sha256,
+)
+from hf_shardsafe.tables.small_fields import Scanner, SmallFields
+
+logger = logging.getLogger("hf_shardsafe")
+
+_REBUILD = "Run `hf-shardsafe index --metadata` again."
+
+
+class ScanLimitError(ShardSafeError):
+    """The rows are not published, and reading them from the shards would cost more than the limits allow."""
+
+
+@dataclass(frozen=True, eq=False)
+class ShardSet:
+    """The shards of one load. `may_scan` is the user's leave to read them whatever their size."""
+
+    catalog: Catalog
+    small: SmallFields
+    may_scan: bool = False
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        """With their sizes and versions, which a list of links does not give."""
+        catalog = self.catalog
+        with Session() as session:
+            probed = session.each(lambda s: session.probe(s, catalog.storage), catalog.shards, parallel=catalog.remote)
+            return list(probed)
+
+    @cached_property
+    def version(self) -> str | None:
+        """Names the records and their positions, or is None where a change of a shard could not be told."""
+        parsing = self.catalog.parsing
+        described = [
+            (shard.url, shard.size, version_of(shard), reading_rules(self.catalog.with_rule_of(number, parsing)))
+            for number, shard in enumerate(self.shards)
+        ]
+        skipping = parsing.skip and [sorted(parsing.usual or ()), sorted(self.catalog.known.entries)]
+        versioned = all(shard.version for shard in self.shards)
+        return digest(described, parsing.ignore_zeros, skipping) if versioned else None
+
+
+def _beside(file: Shard, name: str) -> Shard:
+    def renamed(url: str) -> str:
+        return f"{url.rpartition('/')[0]}/{name}"
+
+    return Shard(renamed(file.url), pinned=file.pinned and renamed(file.pinned))
+
+
+class _Published:
+    """Finds the tables that lie beside the indexes of a set of shards, and checks them against the shards."""
+
+    def __init__(self, session: Session, shard_set: ShardSet, *, keys_only: bool) -> None:
+        self._session, self._set, self._keys_only = session, shard_set, keys_only
+        self._catalog = shard_set.catalog
+        self._tables: dict[Shard, PublishedTable | None] = {}
+        #: Why a sound table does not serve this stream.
+        self.unsuited = ""
+
+    def _table(self, file: Shard) -> PublishedTable | None:
+        try:
+            table = PublishedTable.at(self._session, self._catalog.storage, file, keys_only=self._keys_only)
+        except StaleIndexError as error:
+            warn(f"The table {file.url} is not used: {error}. {_REBUILD}")
+            return None
+        if table is None or table.rules != reading_rules(self._catalog.parsing):
+            return None
+        small = self._set.small
+        theirs = {name: decoder for name, decoder in table.unusual.items() if small.is_delivered(name)}
+        if not self._keys_only and theirs != small.unusual:
+            fields = sorted({name for name, _ in theirs.items() ^ small.unusual.items()})
+            self.unsuited = f" The published table reads {fields} as other types: load without features= to use it."
+            return None
+        return table
+
+    def _listed(self, number: int) -> tuple[PublishedTable, ListedShard | None] | None:
+        entry = self._catalog.known.entries.get(number)
+        if entry is None or not isinstance(entry.pages, Shard):
+            return None
+        file = _beside(entry.pages, METADATA)
+        if file not in self._tables:
+            self._tables[file] = self._table(file)
+        table = self._tables[file]
+        return None if table is None else (table, table.listed_as(self._set.shards[number]))
+
+    def _is_current(self, number: int, listed: ListedShard) -> bool | None:
+        """None where only the size can be compared."""
+        shard, entry = self._set.shards[number], self._catalog.known.entries[number]
+        if (listed.size, listed.records) != (shard.size, entry.records):
+            return False
+        if shard.version and version_of(shard) == listed.version:
+            return True
+        if listed.sha256 and (shard.is_local or stated_sha256(shard)):
+            return sha256_of(self._session, self._catalog.storage, shard) == listed.sha256
+        # A table with no hash was made from the storage itself, whose version has changed since.
+        made_with_the_index = (listed.version or "").startswith(entry.version or "")
+        return None if made_with_the_index and (listed.sha256 or not listed.version or shard.is_local) else False
+
+    def rows(self) -> dict[int, Sequence[Rows]]:
+        found = {number: place for number in range(len(self._set.shards)) if (place := self._listed(number))}
+
+        def check(number: int) -> bool | None:
+            listed = found[number][1]
+            return listed is not None and self._is_current(number, listed)
+
+        checks = self._session.each(check, found, parallel=not self._catalog.remote)
+        current = dict(zip(found, progress(checks, len(found), "Checking the metadata"), strict=True))
+        if stale := [number for number, verdict in current.items() if verdict is False]:
+            example = self._set.shards[stale[0]].url
+            warn(f"The table of metadata is stale for {len(stale)} shard(s), such as {example}. {_REBUILD}")
+        if unproven := sum(verdict is None for verdict in current.values()):
+            logger.warning(
+                "The table of metadata was made from another copy of %d shard(s), and this storage states no hash, so "
+                "only their sizes were checked. Run `hf-shardsafe index --metadata` on this copy to tie it to them.",
+                unproven,
+            )
+        return {n: table.rows_of(listed) for n, (table, listed) in found.items() if listed and current[n] is not False}
+
+
+def _check_scan_limit(shard_set: ShardSet, numbers: Sequence[int], remark: str) -> None:
+    catalog = shard_set.catalog
+    size = sum(shard_set.shards[number].size or catalog.typical_size for number in numbers)
+    name = "remote_scan_bytes" if catalog.remote else "local_scan_bytes"
+    limit = getattr(catalog.storage.limits, name)
+    if size > limit and not shard_set.may_scan:
+        raise ScanLimitError(
+            f"No current table of metadata is published for {len(numbers):,} shard(s), and reading their {size:,} "
+            f"bytes is past the limit {name}={limit:,}.{remark} Run `hf-shardsafe index SOURCE --metadata` once (with "
+            '--output PLACE and index=PLACE if you cannot write there), or load with index="build" to read them now.'
+        )
+
+
+def shard_rows(session: Session, shard_set: ShardSet, scratch: Path, *, keys_only: bool) -> list[Sequence[Rows]]:
+    """For each shard, its rows in order. They can be read while `session` and `scratch` last."""
+    published = _Published(session, shard_set, keys_only=keys_only)
+    found = published.rows()
+    numbers = range(len(shard_set.shards))
+    if rest := [number for number in numbers if number not in found]:
+        _check_scan_limit(shard_set, rest, published.unsuited)
+        found.update(Scanner(shard_set.catalog, None if keys_only else shard_set.small, scratch).scan(rest))
+    return [found[number] for number in numbers]
