@@ -1,0 +1,263 @@
+"""The tables that users give to `subset`, `join` and `pack`, behind one interface."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from xxhash import xxh3_128
+
+from hf_shardsafe.decode.tables import Encoder, features_of
+from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, redact
+from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.storage.listing import Lister
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard, StorageConfig
+from hf_shardsafe.tables.cell_types import with_types
+from hf_shardsafe.tables.files import open_file, open_parquet, version_of
+from hf_shardsafe.tables.text_files import KeyNamer, read_delimited, read_json
+
+_FILE_NAME = re.compile(r"\.(parquet|pq|csv|tsv|tab|txt|jsonl?|ndjson)(?:\.(gz|bz2|zst))?$", re.IGNORECASE)
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
+_BATCH_BYTES = 32 << 20
+_STREAM_ROWS = 256
+_TAKEN_AT_ONCE = (2 << 30) - 1
+
+
+class InputTable(ABC):
+    """`name` is for messages."""
+
+    name = "the table"
+
+    @property
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """With the metadata in which `datasets` keeps its features, if the table has any."""
+
+    @abstractmethod
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]: ...
+
+    def fingerprint(self, columns: Sequence[str] | None = None) -> str | None:
+        """Names the content of some or all columns, the same in every process. None where that cannot be told."""
+        columns = [name for name in self.schema.names if columns is None or name in columns]
+        hasher = xxh3_128(self.schema.serialize())
+        for table in self.batches(columns):
+            for batch in table.to_batches():
+                hasher.update(batch.serialize())
+        return hasher.hexdigest()
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        tables = list(self.batches(columns))
+        return pa.concat_tables(tables) if tables else self.schema.empty_table().select(columns)
+
+
+def _in_batches(table: pa.Table) -> Iterator[pa.Table]:
+    rows = max(1, _BATCH_BYTES * len(table) // max(table.nbytes, 1))
+    return (table.slice(start, rows) for start in range(0, len(table), rows))
+
+
+def _without_dictionaries(table: pa.Table) -> pa.Table:
+    """A categorical column of pandas is stored as a dictionary, for which `datasets` has no feature."""
+    for number, field in enumerate(table.schema):
+        if pa.types.is_dictionary(field.type):
+            table = table.set_column(number, field.name, table[number].cast(field.type.value_type))
+    return table
+
+
+class MemoryTable(InputTable):
+    def __init__(self, table: pa.Table) -> None:
+        self._table = _without_dictionaries(table)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._table.schema
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        return _in_batches(self._table.select(columns))
+
+
+class DatasetTable(InputTable):
+    """A `datasets.Dataset`, which may be larger than memory, and may stand for a few rows of its file."""
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self._dataset = dataset
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._dataset.features.arrow_schema
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        stored = self._dataset.data.table.select(columns)
+        chosen = getattr(self._dataset, "_indices", False)
+        if chosen is None:
+            yield from _in_batches(stored)
+        elif not isinstance(chosen, bool) and stored.nbytes < _TAKEN_AT_ONCE:  # far quicker than asking the dataset
+            yield from _in_batches(stored.take(chosen.column(0)))
+        else:
+            yield from self._dataset.select_columns(columns).with_format("arrow").iter(_STREAM_ROWS)
+
+
+class FileTable(InputTable):
+    """Files of one kind. Parquet is read in batches, and text all at once, when first needed."""
+
+    def __init__(
+        self, files: Sequence[Shard], session: Session, storage: StorageConfig, key_name: KeyNamer, wanted: str
+    ) -> None:
+        self._files = [session.probe(file, storage) for file in files]
+        self._session, self._storage = session, storage
+        self._key_name, self._wanted = key_name, wanted
+        self.name = redact(files[0].url) + (f" and {len(files) - 1} more" if files[1:] else "")
+        kinds = {_kind_of(file) for file in files}
+        if len(kinds) > 1:
+            raise ShardSafeError(printable(f"{self.name} are files of several kinds. Name one kind, as in *.parquet."))
+        self._kind = kinds.pop()
+
+    def fingerprint(self, columns: Sequence[str] | None = None) -> str | None:
+        described = [(file.url, file.size, version_of(file)) for file in self._files]
+        return digest(described) if all(file.version for file in self._files) else None
+
+    def _content(self, file: Shard) -> bytes:
+        match = _FILE_NAME.search(file.name)
+        codec = _CODECS.get((match[2] or "").lower()) if match else None
+        with open_file(self._session, self._storage, file) as opened:
+            data: bytes = opened.read()
+        return bytes(pa.input_stream(pa.py_buffer(data), codec).read()) if codec else data
+
+    def _united(self, unite: Callable[..., Any], parts: Sequence[Any]) -> Any:
+        try:
+            return parts[0] if len(parts) == 1 else unite(parts, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ShardSafeError(printable(f"{self.name} differ in the type of a column: {error}.")) from None
+
+    @cached_property
+    def _text(self) -> pa.Table:
+        if self._kind == "json":
+            return self._united(pa.concat_tables, [read_json(self._content(file), file.url) for file in self._files])
+        read = [read_delimited(self._content(file), file.url, self._key_name, self._wanted) for file in self._files]
+        table, delimiter = self._united(pa.concat_tables, [table for table, _ in read]), read[0][1]
+        values = [name for name in table.column_names if not self._key_name(name)]
+        return with_types(table, values, delimiter, self.name)
+
+    def _parquet(self, file: Shard) -> Any:
+        try:
+            return open_parquet(self._session, self._storage, file)
+        except pa.ArrowInvalid as error:
+            raise ShardSafeError(printable(redact(f"{file.url} is not a whole Parquet file: {error}"))) from None
+
+    def _parquet_schema(self, file: Shard) -> pa.Schema:
+        schema = _without_dictionaries(self._parquet(file).schema_arrow.empty_table()).schema
+        # pandas stores an index that has no name as a column.
+        return pa.schema([field for field in schema if not field.name.startswith("__index_level_")], schema.metadata)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        if self._kind != "parquet":
+            return self._text.schema
+        schemas = self._session.each(self._parquet_schema, self._files, parallel=not self._files[0].is_local)
+        return self._united(pa.unify_schemas, list(schemas))
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        if self._kind != "parquet":
+            yield from _in_batches(self._text.select(columns))
+            return
+        fields = [self.schema.field(name) for name in columns]
+        for file in map(self._parquet, self._files):
+            present = [name for name in columns if name in file.schema_arrow.names]
+            stored = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+            rows = max(1, min(1 << 18, _BATCH_BYTES * file.metadata.num_rows // max(stored, 1)))
+            for batch in file.iter_batches(rows, columns=present, use_threads=False):
+                arrays = [
+                    batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
+                    for field in fields
+                ]
+                yield pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _kind_of(file: Shard) -> str:
+    match = _FILE_NAME.search(file.name)
+    if match is None:
+        raise ShardSafeError(
+            printable(
+                f"'{redact(file.url)}' is not named as a Parquet, JSON Lines, CSV or TSV file. "
+                "For tar shards, pass the dataset that load_dataset(..., streaming=True) gives."
+            )
+        )
+    extension = match[1].lower()
+    return "parquet" if extension in ("parquet", "pq") else "json" if "json" in extension else "delimited"
+
+
+def is_file_name(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(_FILE_NAME.search(value)))
+
+
+def _listed(patterns: Iterable[str | os.PathLike[str]], storage: StorageConfig) -> list[Shard]:
+    lister, files = Lister(storage), []
+    for pattern in map(os.fsdecode, patterns):
+        if not os.path.isdir(pattern):
+            files += lister.resolve([pattern], "")
+            continue
+        names = sorted(name for name in os.listdir(pattern) if is_file_name(name) and not name.startswith("."))
+        # img2dataset leaves statistics in JSON beside its tables.
+        names = [name for name in names if name.endswith(".parquet")] or names
+        if not names:
+            raise MissingFileError(printable(f"The folder '{pattern}' holds no Parquet, JSON Lines, CSV or TSV file."))
+        files += lister.describe([os.path.abspath(os.path.join(pattern, name)) for name in names])
+    return files
+
+
+def named_like(names: Sequence[str], heading: str) -> str | None:
+    """A `KeyNamer` for `names`, which lets a heading differ in case, and in spaces for underscores."""
+    plain = heading.lower().replace(" ", "_")
+    return heading if heading in names else next((name for name in names if name.lower() == plain), None)
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    try:
+        return pa.Table.from_pandas(frame, preserve_index=any(frame.index.names)).replace_schema_metadata()
+    except pa.ArrowException as error:
+        raise ShardSafeError(printable(f"A column of the DataFrame has values of several types: {error}")) from None
+
+
+def _from_rows(rows: Iterable[dict[str, Any]], features: datasets.Features | None) -> pa.Table:
+    if not features:
+        rows = list(rows)
+        features = features_of(rows)
+    encoder, remaining = Encoder(features), iter(rows)
+    tables = [features.arrow_schema.empty_table()]
+    while chunk := list(islice(remaining, _STREAM_ROWS)):
+        tables.append(encoder.table(chunk))
+    return pa.concat_tables(tables)
+
+
+def input_table(given: Any, on: str, session: Session, storage: StorageConfig) -> InputTable:
+    """`on` names the column of keys, which stays text in a CSV file."""
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
+        key_name = partial(named_like, [on, "__url__"])
+        return FileTable(_listed(given, storage), session, storage, key_name, f"'{on}' (see on=)")
+    if isinstance(given, datasets.Dataset):
+        return DatasetTable(given)
+    if isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise TypeError(f"Pick one of the splits {list(given)} as the table.")
+    if isinstance(given, datasets.IterableDataset):
+        return MemoryTable(_from_rows(iter(given.with_format(None)), given.features))
+    if hasattr(given, "iloc"):
+        return MemoryTable(_from_pandas(given))
+    if isinstance(given, pa.Table | Mapping) or hasattr(given, "__arrow_c_stream__"):
+        return MemoryTable(pa.table(given))
+    if isinstance(given, Iterable):
+        rows = list(given)
+        if all(isinstance(row, Mapping) for row in rows):
+            return MemoryTable(_from_rows(map(dict, rows), None))
+    raise TypeError(
+        f"Cannot use a {type(given).__name__} as a table. Pass Parquet, JSON Lines, CSV or TSV files, "
+        "or a pandas, Arrow or datasets table."
+    )

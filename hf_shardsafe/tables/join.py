@@ -1,0 +1,162 @@
+"""`join`: columns from a table, or from other shards, by key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode
+from hf_shardsafe.errors import ShardSafeError, printable
+from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.map import Map, mapped
+from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.shuffle import Shuffle
+from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.tables.inputs import InputTable, input_table
+from hf_shardsafe.tables.join_ops import JoinShards, JoinTable, clash
+from hf_shardsafe.tables.keys import keys_of
+from hf_shardsafe.tables.matching import Match, Records, distinct_urls
+from hf_shardsafe.tables.prepared import Prepared
+from hf_shardsafe.tables.row_store import stored_schema, write_pages, write_slots
+from hf_shardsafe.tables.sources import Leaf, check_narrowable, leaves, narrowed
+
+#: A file whose presence says that a row is only found by its key and its shard together.
+_BY_SHARD = "by-shard"
+
+
+def join(
+    dataset: datasets.IterableDataset, other: Any, *, on: str = "__key__", how: Literal["left", "inner"] = "left"
+) -> datasets.IterableDataset:
+    """Add the columns of `other` to each row, by key. No shard is rewritten, and the order stays as it is.
+
+    Keys may be spelled as file names (`clip7.wav` for `clip7`), or have lost their leading zeros. Rows of `other`
+    that name no record give a warning. It is an error if none does, if two rows name one record, if both sides have
+    a column of one name, or if a key repeats across shards and `other` has no `__url__` to tell which is meant.
+
+    Args:
+        dataset: A streaming dataset of tar shards.
+        other: Parquet, JSON Lines, CSV or TSV files (a path, a URL, a pattern, a folder or a list); a pandas, Arrow
+            or `datasets` table; or another streaming dataset of tar shards, in any order.
+        on: The column of `other` that holds the keys. It is not added.
+        how: "left" keeps every record, with None where `other` lacks its key. "inner" keeps only those that
+            `other` names, as `subset` does.
+
+    Example:
+        >>> ds = hf_shardsafe.join(ds, "captions.parquet", on="key", how="inner")
+        >>> next(iter(ds))["caption"]
+        'a pagoda in a park'
+    """
+    if how not in ("left", "inner"):
+        raise ShardSafeError(printable(f'how must be "left" or "inner", not {how!r}.'))
+    spec = spec_of(dataset, "join()")
+    sources = leaves(spec, "join()")
+    if how == "inner":
+        check_narrowable(spec, "an inner join()")
+    if spec.features and "__key__" not in spec.features:
+        raise ShardSafeError("join() needs the column __key__. Keep it in features= and select_columns().")
+    if isinstance(other, StreamingDataset):
+        other = other.derived(replace(spec_of(other, "join()"), split=UNSPLIT))  # any rank may need any row
+    shards = _OtherShards.of(other) if on == "__key__" else None
+    prepared, op = _join_shards(spec, sources, shards) if shards else _join_table(spec, sources, other, on)
+    if how == "inner":
+        spec = narrowed(spec, prepared.matched(), "join()")
+    spec = spec.edit_features(partial(_with_added, op.features))
+    return dataset.derived(spec, mapped(spec.node, op))
+
+
+def _with_added(added: datasets.Features, features: datasets.Features) -> datasets.Features:
+    return datasets.Features({**features, **added})
+
+
+def _check_columns(spec: DatasetSpec, added: Sequence[str]) -> None:
+    if shared := [name for name in added if name in (spec.features or ())]:
+        raise clash(shared)
+    if len(set(added)) < len(added):
+        raise ShardSafeError(printable(f"The table has two columns of one name, among {list(added)}. Rename one."))
+
+
+def _keep_slots(folder: Path, records: Records, found: Match) -> None:
+    write_slots(folder, records.keys, records.shard_numbers if records.keys_repeat else None, found.rows)
+    if records.keys_repeat:
+        (folder / _BY_SHARD).touch()
+
+
+def _shard_numbers(prepared: Prepared) -> dict[str, int] | None:
+    urls = distinct_urls([leaf.shard_set for leaf in prepared.sources])
+    return {url: number for number, url in enumerate(urls)} if (prepared.folder / _BY_SHARD).exists() else None
+
+
+def _join_table(spec: DatasetSpec, sources: Sequence[Leaf], other: Any, on: str) -> tuple[Prepared, JoinTable]:
+    def keep_rows(folder: Path, records: Records, found: Match) -> None:
+        added = [name for name in table.schema.names if name not in (on, *ORIGIN_COLUMNS)]
+        if not added:
+            raise ShardSafeError(printable(f"There is no column to add: {table.name} has only keys. See subset()."))
+        _check_columns(spec, added)
+        _keep_slots(folder, records, found)
+        schema = pa.schema(map(table.schema.field, added), table.schema.metadata)
+        write_pages(folder, schema, table.batches(added))
+
+    with Session() as session:
+        table = input_table(other, on, session, sources[0].node.catalog.storage)
+        prepared = Prepared.of(sources, table, on, keep_rows)
+    features = datasets.Features.from_arrow_schema(stored_schema(prepared.folder))
+    _check_columns(spec, list(features))
+    return prepared, JoinTable(prepared.folder, features, _shard_numbers(prepared))
+
+
+def _join_shards(spec: DatasetSpec, sources: Sequence[Leaf], other: _OtherShards) -> tuple[Prepared, JoinShards]:
+    _check_columns(spec, list(other.features))
+    prepared = Prepared.of(sources, other, "__key__", _keep_slots)
+    return prepared, JoinShards(prepared.folder, other.features, _shard_numbers(prepared), other.source, other.ops)
+
+
+class _OtherShards(InputTable):
+    """The keys of indexed shards whose rows can be made one at a time. A row's number is its index in `source`."""
+
+    name = "the other dataset"
+
+    def __init__(self, spec: DatasetSpec, source: IndexedShards, ops: Sequence[RowOp]) -> None:
+        (self._leaf,) = leaves(spec, "join()")
+        self.source, self.ops = source, tuple(ops)
+        self.features = datasets.Features({k: v for k, v in spec.features.items() if k not in ORIGIN_COLUMNS})
+
+    @classmethod
+    def of(cls, other: object) -> _OtherShards | None:
+        """None for anything else, which is read to its end and joined as a table."""
+        if not isinstance(other, StreamingDataset):
+            return None
+        spec = spec_of(other, "join()")
+        *steps, source = spec.node.walk()
+        ops = [step.op for step in reversed(steps) if isinstance(step, Map)]
+        keeps_keys = all(isinstance(op, Decode) or op.ignores_values for op in ops)
+        if not spec.features or not keeps_keys or not all(isinstance(step, Map | Shuffle) for step in steps):
+            return None
+        if not isinstance(source, IndexedShards):
+            check_narrowable(spec, "join()")  # raises, since the shards have no index
+            return None
+        return cls(spec, source, ops)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(dict.fromkeys(ORIGIN_COLUMNS, pa.large_string()))
+
+    def fingerprint(self, columns: Sequence[str] | None = None) -> str | None:
+        version, selection = self._leaf.shard_set.version, self._leaf.selection
+        return version and digest("shards", version, selection and selection.digest)
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        shard_set, selection = self._leaf.shard_set, self._leaf.selection
+        keys, counts = keys_of(shard_set)
+        urls = pa.array([shard.url for shard in shard_set.shards], pa.large_string())
+        table = pa.table({"__key__": keys, "__url__": urls.take(np.arange(len(counts)).repeat(counts))})
+        yield (table.filter(selection.mask()) if selection else table).select(columns)

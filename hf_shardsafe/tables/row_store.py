@@ -1,0 +1,127 @@
+"""A table on disk in which a worker finds a record's row by its key.
+
+Files are read a few hundred bytes at a time and are not mapped, so a worker's memory does not grow with the table.
+
+- `slots` is a hash table. Each slot has 8 bytes of a key's hash, and the number of its row.
+- `pages` holds the rows in small Arrow batches, and `edges` says where each of those starts.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.tables.spellings import Strings
+
+_SLOT = struct.Struct("<8sq")
+_EDGES = struct.Struct("<qq")
+_SLOTS_PER_KEY = 1.5
+_HASHED_TOGETHER = 1 << 16
+_PAGE_BYTES = 8 << 10
+_MOST_PAGE_ROWS = 128
+
+
+def write_slots(folder: Path, keys: Strings, seeds: NDArray[np.int32] | None, rows: Integers) -> None:
+    """`seeds` tell equal keys apart. A key of None is left out."""
+    hashes = np.empty((len(keys), 2), "<u8")
+    for start in range(0, len(keys), _HASHED_TOGETHER):
+        stop = start + _HASHED_TOGETHER
+        some_keys = keys[start:stop].cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
+        some_seeds = repeat(0) if seeds is None else seeds[start:stop].tolist()
+        hashes[start:stop] = np.frombuffer(b"".join(map(xxh3_128_digest, some_keys, some_seeds)), "<u8").reshape(-1, 2)
+    if keys.null_count:
+        has_key = keys.is_valid().to_numpy(zero_copy_only=False)
+        hashes, rows = hashes[has_key], rows[has_key]
+    homes_in_all = int(len(rows) * _SLOTS_PER_KEY) + 1
+    homes = (hashes[:, 0] % np.uint64(homes_in_all)).astype(np.int64)
+    order = homes.argsort()
+    homes, turns = homes[order], np.arange(len(order))
+    # In order of their homes, each key takes its home slot, or else the one after the previous key's.
+    places = np.maximum.accumulate(homes - turns) + turns
+    slots = np.zeros((places[-1] + 1, 2), "<u8")
+    slots[places, 0], slots[places, 1] = hashes[order, 1], rows[order]
+    slots.tofile(folder / "slots")
+    (folder / "slots.json").write_text(json.dumps({"homes": homes_in_all, "reach": int((places - homes).max()) + 1}))
+
+
+class Slots:
+    def __init__(self, folder: Path, descriptor: int) -> None:
+        about = json.loads((folder / "slots.json").read_text())
+        self._homes, self._reach, self._descriptor = about["homes"], about["reach"], descriptor
+
+    def row(self, key: str, seed: int) -> int | None:
+        """None for a key that is not in the table."""
+        hashed = xxh3_128_digest(key.encode(), seed)
+        home = int.from_bytes(hashed[:8], "little") % self._homes
+        nearby = os.pread(self._descriptor, self._reach * _SLOT.size, home * _SLOT.size)
+        place = nearby.find(hashed[8:])
+        return None if place < 0 else int(_SLOT.unpack_from(nearby, place)[1])
+
+
+def write_pages(folder: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    edges = array("q", [0])
+    page_rows = 0
+    waiting = schema.empty_table()
+    with (folder / "pages").open("wb") as file:
+
+        def write(table: pa.Table) -> None:
+            for page in table.combine_chunks().to_batches(page_rows):
+                edges.append(edges[-1] + file.write(page.serialize()))
+
+        for table in filter(len, tables):
+            page_rows = page_rows or min(max(_PAGE_BYTES * len(table) // max(table.nbytes, 1), 1), _MOST_PAGE_ROWS)
+            waiting = pa.concat_tables([waiting, table])
+            whole_pages = len(waiting) - len(waiting) % page_rows
+            write(waiting[:whole_pages])
+            waiting = waiting[whole_pages:]
+        write(waiting)
+    np.asarray(edges, "<i8").tofile(folder / "edges")
+    (folder / "pages.json").write_text(json.dumps({"page_rows": page_rows}))
+    (folder / "schema").write_bytes(schema.serialize())
+
+
+def stored_schema(folder: Path) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer((folder / "schema").read_bytes()))
+
+
+class Pages:
+    def __init__(self, folder: Path, pages: int, edges: int) -> None:
+        self._schema = stored_schema(folder)
+        self._names = self._schema.names
+        self._page_rows = json.loads((folder / "pages.json").read_text())["page_rows"]
+        self._pages, self._edges = pages, edges
+        self._latest_page = -1
+        self._latest_columns: list[pa.Array] = []
+
+    def values(self, row: int) -> dict[str, Any]:
+        page, place = divmod(row, self._page_rows)
+        if page != self._latest_page:
+            start, stop = _EDGES.unpack(os.pread(self._edges, _EDGES.size, page * 8))
+            stored = pa.py_buffer(os.pread(self._pages, stop - start, start))
+            self._latest_page, self._latest_columns = page, pa.ipc.read_record_batch(stored, self._schema).columns
+        return {name: column[place].as_py() for name, column in zip(self._names, self._latest_columns, strict=True)}
+
+
+@contextmanager
+def open_slots(folder: Path) -> Iterator[Slots]:
+    with (folder / "slots").open("rb", buffering=0) as slots:
+        yield Slots(folder, slots.fileno())
+
+
+@contextmanager
+def open_pages(folder: Path) -> Iterator[Pages]:
+    with (folder / "pages").open("rb", buffering=0) as pages, (folder / "edges").open("rb", buffering=0) as edges:
+        yield Pages(folder, pages.fileno(), edges.fileno())

@@ -1,0 +1,66 @@
+"""`subset`: the records that a table or a list of keys names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.tables.inputs import input_table
+from hf_shardsafe.tables.prepared import Prepared
+from hf_shardsafe.tables.small_fields import key_array
+from hf_shardsafe.tables.sources import check_narrowable, leaves, narrowed
+
+_TABLES = str, os.PathLike, Mapping, pa.Table, pa.RecordBatch, datasets.Dataset, datasets.IterableDataset
+
+
+def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__") -> datasets.IterableDataset:
+    """The records that `rows` names, in stored order. Only their bytes are fetched.
+
+    The result is counted, like the dataset itself: it has a length, splits evenly, shuffles and resumes. Keys that
+    name no record give a warning. It is an error if none does, or if a key repeats across shards and the table has
+    no `__url__` to tell which is meant.
+
+    Args:
+        dataset: A streaming dataset of indexed tar shards, before any `take`, `skip` or `shard`.
+        rows: Rows of `metadata(dataset)`, any other table or file that `join` takes, or a list of keys.
+        on: The column of `rows` that holds the keys.
+
+    Example:
+        >>> meta = hf_shardsafe.metadata(ds)
+        >>> len(hf_shardsafe.subset(ds, meta.filter(lambda row: row["cls"] == 3)))
+        12
+        >>> [row["__key__"] for row in hf_shardsafe.subset(ds, ["0007", "0002"])]
+        ['0002', '0007']
+    """
+    spec = spec_of(dataset, "subset()")
+    sources = leaves(spec, "subset()")
+    check_narrowable(spec, "subset()")
+    with Session() as session:
+        table = input_table(_as_table(rows, on), on, session, sources[0].node.catalog.storage)
+        matched = Prepared.of(sources, table, on).matched()
+    return dataset.derived(narrowed(spec, matched, "subset()"))
+
+
+def _as_table(rows: Any, on: str) -> Any:
+    """A list, an array or a column of keys becomes a table. All else stays as it is."""
+    if isinstance(rows, _TABLES) or hasattr(rows, "columns") or not isinstance(rows, Iterable):
+        return rows
+    if isinstance(rows, pa.Array | pa.ChunkedArray):
+        keys = rows
+    else:
+        items = rows.tolist() if hasattr(rows, "tolist") else list(rows)
+        if items and isinstance(items[0], Mapping | os.PathLike):
+            return items
+        if isinstance(rows, set | frozenset):  # whose order differs between processes
+            items.sort(key=str)
+        keys = key_array(items) if not items or isinstance(items[0], str) else pa.array(items)
+    if pa.types.is_boolean(keys.type):
+        raise ShardSafeError("subset() takes keys or rows, not a mask. Pass the rows that it picks: frame[mask].")
+    return pa.table({on: keys})
