@@ -1,0 +1,191 @@
+"""`write`: rows to even, indexed tar shards with a card."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import datasets
+
+from hf_shardsafe import compat
+from hf_shardsafe.decode.inference import Shape, merge
+from hf_shardsafe.distributed import job
+from hf_shardsafe.errors import JobError, SchemaError, ShardSafeError, printable
+from hf_shardsafe.formats.tar.format import Tar
+from hf_shardsafe.hf.builder.options import cache_folder
+from hf_shardsafe.hf.dataset.decoders import is_untouched
+from hf_shardsafe.hf.dataset.spec import UNSPLIT
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.storage.shard import StorageConfig
+from hf_shardsafe.tables.meeting import Meeting
+from hf_shardsafe.tables.members import RowEncoder, card_features
+from hf_shardsafe.tables.output import OutputFolder, Written
+from hf_shardsafe.tables.parts import Part, drop_repeats, unify_names
+from hf_shardsafe.tables.spool import ShardSizing
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Input:
+    """One split's rows, as this rank writes them."""
+
+    rows: Rows
+    features: datasets.Features | None = None
+    #: Names the data, if this rank's rows are a share that `write` has cut from it.
+    divided: str = ""
+
+
+def write(
+    rows: Rows | Mapping[str, Rows],
+    folder: str | os.PathLike[str],
+    *,
+    split: str = "train",
+    shards: int | None = None,
+    shard_size: int | None = None,
+    overwrite: bool = False,
+    all_ranks: bool = True,
+    limits: Mapping[str, float] | None = None,
+) -> Written:
+    """Write rows as even, indexed tar shards with a dataset card. The folder appears only when it is whole.
+
+    A column keeps its name if that is an extension (`jpg`, `json`), and else gets one: `caption` is read back as
+    `caption.txt`. Media that no step changed keeps its stored bytes. `__key__` names a record; rows without one
+    are numbered.
+
+    Args:
+        rows: A `Dataset`, a stream, any iterable of dicts, or a dict of such splits.
+        folder: A local folder that is new or empty.
+        split: The name of the split, if `rows` is one split.
+        shards: The number of shards in each split.
+        shard_size: About how many bytes a shard has, in place of `shards`. The default is 1 GB.
+        overwrite: Replace an earlier output in `folder`.
+        all_ranks: Under torchrun, every rank calls `write` with its own rows and one shared folder, and a stream
+            of this package that is not yet split is split here. Pass False to write from this process alone.
+        limits: As in `load_dataset`. `wait_seconds` is how long to wait for a rank that writes nothing.
+
+    Returns:
+        The `folder`, the number of `records` in each split, and the paths of the `shards`.
+
+    Example:
+        >>> rows = ({"__key__": row["__key__"], "npy": embed(row["jpg"])} for row in ds)
+        >>> hf_shardsafe.write(rows, "embeddings").records
+        {'train': 103}
+    """
+    rank, world_size = job.live() if all_ranks else UNSPLIT
+    splits = rows if isinstance(rows, Mapping) else {split: rows}
+    inputs = {_split_name(name): _input(its_rows, rank, world_size) for name, its_rows in splits.items()}
+    storage = StorageConfig(limits=Limits.from_option(limits), cache_dir=cache_folder(None))
+    with OutputFolder(folder, Tar(), storage, ShardSizing(shards, shard_size), overwrite=overwrite) as output:
+        if world_size == 1:
+            return write_alone(inputs, output)
+        meeting = Meeting(output.work, output.scratch, rank, world_size, storage.limits.wait_seconds)
+        try:
+            return _write_together(inputs, output, meeting, rank)
+        except BaseException as error:
+            meeting.fail(f"{type(error).__name__}: {error}")
+            raise
+
+
+def _split_name(name: object) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*", str(name)) or str(name) == "all":
+        raise ShardSafeError(printable(f"'{name}' cannot name a split. Use letters, digits and underscores."))
+    return str(name)
+
+
+def _input(rows: Any, rank: int, world_size: int) -> Input:
+    """The rows in their plainest form, with media left undecoded where no step needs it decoded."""
+    if isinstance(rows, StreamingDataset):
+        return _stream_input(rows, rank, world_size)
+    if isinstance(rows, datasets.Dataset):
+        shown = rows.format
+        if shown["type"] == "custom":  # the transform makes the rows
+            return Input(rows)
+        if not shown["output_all_columns"]:
+            rows = rows.select_columns(shown["columns"])
+        features, rows = rows.features, rows.with_format(None)
+        for column, feature in features.items():
+            if isinstance(feature, compat.MEDIA):
+                rows = rows.cast_column(column, replace(feature, decode=False))
+        return Input(rows, features)
+    if isinstance(rows, datasets.IterableDataset):
+        rows = rows.with_format(None)
+        has_media = any(isinstance(feature, compat.MEDIA) for feature in (rows.features or {}).values())
+        return Input(rows.decode(False) if has_media else rows, rows.features)
+    return Input(rows)
+
+
+def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input:
+    # No rank waits for another's steps here, so none needs padding.
+    spec = replace(spec_of(stream.with_format(None), "write()"), asked_remainder="keep")
+    if spec.node.is_endless:
+        raise ShardSafeError("This stream repeats without end, so it cannot be written. Call take(n) on it first.")
+    divided = ""
+    if world_size > 1 and spec.whole_split == UNSPLIT:
+        spec = spec.split_again(rank, world_size)
+        divided = f"{spec.node.signature()} of {[catalog.identity for catalog in catalogs(spec.node)]}"
+    stream = stream.derived(spec)
+    return Input(
+        stream.decode(False) if is_untouched(spec.node) and spec.features else stream, stream.features, divided
+    )
+
+
+def _spooled(inputs: Mapping[str, Input], output: OutputFolder, rank: int | None) -> dict[str, Part]:
+    return {name: Part.of(one.rows, RowEncoder(one.features), output, rank) for name, one in inputs.items()}
+
+
+def write_alone(inputs: Mapping[str, Input], output: OutputFolder) -> Written:
+    return _assemble(inputs, [_spooled(inputs, output, None)], output)
+
+
+def _write_together(inputs: Mapping[str, Input], output: OutputFolder, meeting: Meeting, rank: int) -> Written:
+    by_rank = [_spooled(inputs, output, rank)]
+    splits = {name: one.divided for name, one in inputs.items()}
+    if rank:
+        saved = {name: part.saved(output.work) for name, part in by_rank[0].items()}
+        return Written(**meeting.report({"splits": splits, "parts": saved}))
+    for other, report in enumerate(meeting.collect(), 1):
+        if report["splits"] != splits:
+            raise JobError(
+                f"Ranks 0 and {other} were given different splits or streams, so their shares do not make a whole. "
+                "Give all ranks the same stream, or pass iter(stream) where each rank has loaded files of its own."
+            )
+        by_rank.append({name: Part.loaded(output.work, **saved) for name, saved in report["parts"].items()})
+    written = _assemble(inputs, by_rank, output)
+    meeting.conclude(asdict(written))
+    return written
+
+
+def _common_fields(parts: Sequence[Part]) -> tuple[dict[str, str], dict[str, Shape]]:
+    """Each column's field, and what the fields hold. Parts may differ only in the extension of media."""
+    fields: dict[str, str] = {}
+    shapes: dict[str, Shape] = {}
+    for part in parts:
+        shapes = merge(shapes, part.shapes)
+        for column, field in part.fields.items():
+            first = fields.setdefault(column, field)
+            if first != field and (first in shapes or field in shapes):
+                raise SchemaError(
+                    printable(
+                        f"The column '{column}' is written as '{first}' by one rank or split, and as '{field}' by "
+                        "another. Give it values of one kind, or end its name with an extension such as .json."
+                    )
+                )
+    return fields, shapes
+
+
+def _assemble(inputs: Mapping[str, Input], by_rank: Sequence[Mapping[str, Part]], output: OutputFolder) -> Written:
+    fields, shapes = _common_fields([part for parts in by_rank for part in parts.values()])
+    given: dict[str, Any] = {}
+    for name, one in inputs.items():
+        given.update(one.features or {})
+        parts = [of_rank[name] for of_rank in by_rank]
+        drop_repeats(parts)
+        unify_names(parts, fields)
+        output.add_split(name, [part.spool for part in parts])
+    return output.finish(card_features(fields, shapes, given))
