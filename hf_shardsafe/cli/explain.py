@@ -14,6 +14,9 @@ def run(arguments: Namespace) -> Report:
     splits = chosen_splits(builder, arguments)
     split = "train" if "train" in splits else next(iter(splits))
     dataset = builder.as_streaming_dataset(split)
-    shape = arguments.world_size, arguments.num_workers, arguments.batch_size, arguments.drop_last
-    explanation = explain(dataset.shuffle(seed=0) if arguments.shuffle else dataset, *shape)
+    if arguments.shuffle:
+        dataset = dataset.shuffle(seed=0)
+    explanation = explain(
+        dataset, arguments.world_size, arguments.num_workers, arguments.batch_size, arguments.drop_last
+    )
     return Report({"split": split, **explanation.to_dict()}, f"split {split}: {explanation}".splitlines())

@@ -3,77 +3,182 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+from yaml import YAMLError
 
 from hf_shardsafe.cli import Report, publishing
-from hf_shardsafe.cli.card import file_key, updated_card
+from hf_shardsafe.cli.card import file_key, header_of, read_card, with_dataset_info
+from hf_shardsafe.cli.publishing import Content, HubRepo
 from hf_shardsafe.cli.ranks import launched_ranks
-from hf_shardsafe.cli.source import all_shards, hub_repo, root_of, storage_for
-from hf_shardsafe.errors import ShardSafeError, redact
+from hf_shardsafe.cli.source import all_shards, hub_repo, open_builder, root_of, storage_for
+from hf_shardsafe.decode.tar_rows import DecodeTar
+from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.hf.registration import BUILDERS
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard, is_http
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
 from hf_shardsafe.tables.indexer import Indexer
+from hf_shardsafe.tables.small_fields import SmallFields
+from hf_shardsafe.tables.table_files import table_files
 
 
-def _destination(arguments: Namespace, shards: Sequence[Shard]) -> str | None:
-    """The repo to push to. Mistakes are refused before the scan, not after it."""
-    hub, root = parse_hub(shards[0].url), root_of(arguments)
+@dataclass
+class _Changes:
+    """Files by URL, in the order to write them, and the files to remove after that."""
+
+    files: dict[str, Content] = field(default_factory=dict)
+    outdated: list[str] = field(default_factory=list)
+
+
+def _check_flags(arguments: Namespace, first: Shard) -> None:
+    """Mistakes are refused before the scan, not after it."""
+    on_hub, root = parse_hub(first.url), root_of(arguments)
     if arguments.card and not (hub_repo(arguments.source) or os.path.isdir(arguments.source)):
         raise ShardSafeError("--card needs a local folder or a Hub repo id as SOURCE.")
     if arguments.push is None:
-        if not arguments.output and (hub or is_http(shards[0].url)):
-            raise ShardSafeError(
-                f"Cannot write beside {redact(shards[0].url)}. Pass --output{' or --push' * bool(hub)}."
-            )
-        if hub and arguments.card:
+        if not arguments.output and (on_hub or is_http(first.url)):
+            flags = "--output or --push" if on_hub else "--output"
+            raise ShardSafeError(f"Cannot write beside {redact(first.url)}. Pass {flags}.")
+        if on_hub and arguments.card:
             raise ShardSafeError("The card of a Hub repo can only be changed with --push.")
-        return None
+        return
     if arguments.output:
         raise ShardSafeError("Pass either --output or --push.")
-    if not hub and not (arguments.push and root and "://" not in root):
+    is_mirror = arguments.push and root and "://" not in root
+    if not on_hub and not is_mirror:
         raise ShardSafeError("--push needs a Hub source, or a local folder that mirrors a repo and --push REPO.")
-    return str(arguments.push or (hub and hub.repo))
+
+
+def _path_in_repo(url: str, arguments: Namespace) -> str:
+    return file_key(url) if parse_hub(url) else os.path.relpath(url, root_of(arguments))
+
+
+def _check_mirrored(repo: HubRepo, shards: Sequence[Shard], arguments: Namespace) -> None:
+    """An index is of no use in a repo that has other shards, or none."""
+    sizes = repo.file_sizes() or {}
+    files = {_path_in_repo(file.url, arguments): file for shard in shards for file in shard.files}
+    if unlike := [path for path, file in files.items() if sizes.get(path) != file.size]:
+        state = "has another size there" if unlike[0] in sizes else "is not there"
+        raise ShardSafeError(
+            printable(
+                f"{repo.name} lacks {len(unlike):,} of the {len(files):,} shards: '{unlike[0]}' {state}. --push "
+                "uploads only the index, so upload the shards first, as `hf upload --repo-type dataset` does."
+            )
+        )
+
+
+def _destination(arguments: Namespace, shards: Sequence[Shard], storage: StorageConfig) -> HubRepo | None:
+    if arguments.push is None:
+        return None
+    source = parse_hub(shards[0].url)
+    if source and arguments.push in ("", source.repo):
+        return HubRepo(source.repo, source.revision, storage)
+    repo = HubRepo(arguments.push, None if source else arguments.revision, storage)
+    _check_mirrored(repo, shards, arguments)
+    return repo
+
+
+def _output_place(arguments: Namespace) -> str | None:
+    output: str | None = arguments.output
+    return output and (output.rstrip("/") if "://" in output else os.path.abspath(output))
+
+
+def _parsing(arguments: Namespace, card: str, storage: StorageConfig) -> tuple[ParseOptions, bool]:
+    """By the flags, or else by the card, as readers will go. Also gives whether either has chosen `key_split`."""
+    config = _first_config(card)
+    key_split = arguments.key_split or config.get("key_split")
+    ignore_zeros = arguments.ignore_zeros or config.get("ignore_zeros") is True
+    parsing = ParseOptions(storage.limits, ignore_zeros=ignore_zeros)
+    return replace(parsing, key_split="last" if key_split == "last" else "first"), key_split is not None
+
+
+def _first_config(card: str) -> dict[str, Any]:
+    try:
+        return dict(header_of(card)["configs"][0])
+    except (ValueError, TypeError, LookupError, YAMLError):  # an index does not need a sound card
+        return {}
+
+
+def _small_fields(arguments: Namespace, card: str, storage: StorageConfig) -> SmallFields:
+    """Every field goes into the table, whichever a card selects. Its features only say how to read them."""
+    if "dataset_info" not in card:
+        return SmallFields(DecodeTar(limits=storage.limits))
+    builder = open_builder(arguments, _first_config(card).get("config_name"))
+    decode = cast(DecodeTar, builder.settled(builder.splits()))  # `run` has refused other formats
+    unusual = frozenset(SmallFields(decode).unusual)
+    return SmallFields(replace(decode, declared=unusual, selection="", skips=False))
+
+
+def _card(arguments: Namespace, indexer: Indexer, card: str) -> bytes:
+    entries = {}
+    for number, shard in enumerate(indexer.shards):
+        entry = entries[file_key(shard.url)] = indexer.catalog.entry(indexer.session, number)
+        if shard.is_local:  # `datasets` may follow links where the listing did not
+            entries[os.path.realpath(shard.url)] = entry
+    return with_dataset_info(card, arguments, entries).encode(errors="surrogateescape")
+
+
+def _write_index(arguments: Namespace, indexer: Indexer, card: str, scratch: Path) -> _Changes:
+    """Writes what belongs on a disk or in a bucket. What belongs on the Hub is left to one commit."""
+    index_files, outdated = indexer.files()
+    changes = _Changes({}, outdated)
+    if arguments.metadata:
+        small = _small_fields(arguments, card, indexer.storage)
+        changes.files.update(table_files(indexer, small, scratch, arguments.jobs, force=arguments.force))
+    changes.files.update(index_files)
+    on_hub = parse_hub(indexer.shards[0].url)
+    if arguments.output or not on_hub:
+        for url, content in changes.files.items():
+            publishing.write_file(url, content, indexer.storage)
+        for url in outdated:
+            publishing.remove_file(url, indexer.storage)
+    if arguments.card:  # after the index is in place, which the features depend on
+        url = f"{root_of(arguments)}/README.md"
+        changes.files[url] = _card(arguments, indexer, card)
+        if not on_hub:
+            publishing.write_file(url, changes.files[url], indexer.storage)
+    return changes
+
+
+def _push(repo: HubRepo, changes: _Changes, arguments: Namespace) -> None:
+    files = {_path_in_repo(url, arguments): content for url, content in changes.files.items()}
+    removed = [hub.path for hub in map(parse_hub, changes.outdated) if hub and hub.repo == repo.name]
+    repo.commit(files, removed, "Index the shards")
 
 
 def run(arguments: Namespace) -> Report:
     storage = storage_for(arguments)
     lister = Lister(storage)
     kind, shards = all_shards(arguments, lister)
-    repo, root, output = _destination(arguments, shards), root_of(arguments), arguments.output
-    output = output and (output.rstrip("/") if "://" in output else os.path.abspath(output))
-    parsing = ParseOptions(storage.limits, ignore_zeros=arguments.ignore_zeros)
-    with Session() as session:
-        indexer = Indexer(session, storage, lister, shards, BUILDERS[kind].FORMAT, parsing, output)
+    _check_flags(arguments, shards[0])
+    if arguments.metadata and kind != "webdataset":
+        raise ShardSafeError("--metadata needs tar shards, since TFRecord records have no keys.")
+    repo = _destination(arguments, shards, storage)
+    root = root_of(arguments)
+    card = read_card(root, lister, storage) if root else ""
+    parsing, key_split_is_explicit = _parsing(arguments, card, storage)
+    with Session() as session, tempfile.TemporaryDirectory() as scratch:
+        indexer = Indexer(session, storage, lister, shards, BUILDERS[kind].FORMAT, parsing, _output_place(arguments))
+        if not key_split_is_explicit:
+            indexer.keep_key_split()
         with launched_ranks(storage.limits.wait_seconds) as (rank, exchange):
             scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
         if rank:
             return Report({}, [])
-        files, outdated = indexer.files()
-        entries = {file_key(shard.url): indexer.catalog.entry(session, n) for n, shard in enumerate(shards)}
-        on_hub = parse_hub(shards[0].url)
-        for url, content in files.items() if output or not on_hub else ():
-            publishing.write_file(url, content, storage)
-        for url in outdated if output or not on_hub else ():
-            publishing.remove_file(url, storage)
-        if arguments.card and root:
-            card = lister.find(root, "README.md")
-            text = (card and session.read_if_present(card, storage)) or b""
-            entries |= {file_key(os.path.realpath(url)): entry for url, entry in entries.items() if not on_hub}
-            files[f"{root}/README.md"] = content = updated_card(text.decode(), arguments, entries).encode()
-            if not on_hub:
-                publishing.write_file(f"{root}/README.md", content, storage)
-    if repo:
-        in_repo = {url: file_key(url) if on_hub else os.path.relpath(url, root) for url in [*files, *outdated]}
-        removed = [in_repo[url] for url in outdated if on_hub and on_hub.repo == repo]
-        revision = on_hub.revision if on_hub else arguments.revision
-        publishing.push(repo, revision, {in_repo[url]: content for url, content in files.items()}, removed, storage)
-    records = sum(indexer.catalog.entry(session, number).records for number in range(len(shards)))
-    written = list(map(redact, files))
-    data = {"shards": len(shards), "scanned": scanned, "records": records, "files": written, "pushed_to": repo}
+        changes = _write_index(arguments, indexer, card, Path(scratch))
+        if repo:
+            _push(repo, changes, arguments)
+        records = int(indexer.catalog.counts(session).sum())
+    written = list(map(redact, changes.files))
+    pushed_to = repo and repo.name
+    data = {"shards": len(shards), "scanned": scanned, "records": records, "files": written, "pushed_to": pushed_to}
     lines = [f"{records:,} records in {len(shards):,} shards ({scanned:,} new or changed)"]
     return Report(data, lines + [f"{'pushed' if repo else 'wrote'} {url}" for url in written])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
@@ -12,6 +12,22 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.reader.sample import Sample
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.markup import size_text
+
+
+@dataclass(frozen=True)
+class _Split:
+    """The names are those of `--json`. What cannot be known without reading everything is None."""
+
+    shards: int
+    bytes: int | None
+    records: int | None
+    #: The fewest and the most.
+    records_per_shard: list[int] | None
+    compressed: bool
+    index: str
+    #: How many records have each field, of `fields_counted_in` records.
+    fields: dict[str, int]
+    fields_counted_in: int
 
 
 def _index_state(catalog: Catalog) -> str:
@@ -24,58 +40,76 @@ def _index_state(catalog: Catalog) -> str:
         return "published"
     if known.offset_lists:
         return "offsets from another tool"
-    return (
-        f"published for {len(known.entries)} shards; the rest are scanned"
-        if known.entries
-        else "none; scanned on first use"
+    if known.entries:
+        return f"published for {len(known.entries)} shards; the rest are scanned"
+    return "none; scanned on first use"
+
+
+def _indexed_fields(catalog: Catalog, session: Session) -> Counter[str]:
+    fields: Counter[str] = Counter()
+    for number in range(len(catalog.shards)):
+        for name, (records, _) in catalog.entry(session, number).coverage.items():
+            fields[name] += records
+    return fields
+
+
+def _describe(catalog: Catalog, sample: Sample) -> _Split:
+    with Session() as session:
+        counts = None if catalog.known.level == "bytes" else catalog.counts(session).tolist()
+        if counts and catalog.known.level == "offsets" and not catalog.known.offset_lists:
+            fields, counted_in = _indexed_fields(catalog, session), sum(counts)
+        else:
+            fields = Counter(name for record in sample.records for name in record.fields)
+            counted_in = len(sample.records)
+    return _Split(
+        shards=len(catalog.shards),
+        bytes=catalog.listed_bytes,
+        records=None if counts is None else sum(counts),
+        records_per_shard=[min(counts), max(counts)] if counts else None,
+        compressed=sample.compressed,
+        index=_index_state(catalog),
+        fields=dict(fields),
+        fields_counted_in=counted_in,
     )
 
 
-def _describe(catalog: Catalog, sample: Sample) -> dict[str, Any]:
-    level = catalog.known.level
-    coverage = Counter(name for record in sample.records for name in record.fields)
-    counts, basis = None, len(sample.records)
-    with Session() as session:
-        if level != "bytes":
-            counts = catalog.counts(session).tolist()
-        if level == "offsets" and counts and not catalog.known.offset_lists:
-            coverage, basis = Counter(), sum(counts)
-            for number in range(len(counts)):
-                coverage.update({name: found[0] for name, found in catalog.entry(session, number).coverage.items()})
-    return {
-        "shards": len(catalog.shards),
-        "bytes": catalog.listed_bytes,
-        "records": None if counts is None else sum(counts),
-        "records_per_shard": [min(counts), max(counts)] if counts else None,
-        "compressed": sample.compressed,
-        "index": _index_state(catalog),
-        "fields": dict(coverage),
-        "fields_counted_in": basis,
-    }
+def _percent(part: int, whole: int) -> str:
+    """Only all is 100%, and only none is 0%."""
+    text = f"{part / whole:.1%}"
+    if text == "100.0%" and part < whole:
+        return ">99.9%"
+    return "<0.1%" if text == "0.0%" and part else text
 
 
-def _lines(name: str, split: dict[str, Any]) -> list[str]:
-    size = "size not listed" if split["bytes"] is None else size_text(split["bytes"])
-    records = "unknown" if split["records"] is None else f"{split['records']:,}"
-    spread = " ({:,} to {:,} a shard)".format(*split["records_per_shard"]) if split["records_per_shard"] else ""
-    basis = split["fields_counted_in"]
+def _lines(name: str, split: _Split) -> list[str]:
+    size = "size not listed" if split.bytes is None else size_text(split.bytes)
+    if split.compressed:
+        size += ", compressed"
+    records = "unknown" if split.records is None else f"{split.records:,}"
+    if split.records_per_shard:
+        fewest, most = split.records_per_shard
+        records += f" ({fewest:,} to {most:,} a shard)"
+    counted_in = split.fields_counted_in
     lines = [
         f"split {name}",
-        f"  shards   {split['shards']:,} ({size}{', compressed' * split['compressed']})",
-        f"  records  {records}{spread}",
-        f"  index    {split['index']}",
-        "  fields" + f"   in a sample of {basis:,} records" * (basis != split["records"]),
+        f"  shards   {split.shards:,} ({size})",
+        f"  records  {records}",
+        f"  index    {split.index}",
+        "  fields" if counted_in == split.records else f"  fields   in a sample of {counted_in:,} records",
     ]
-    width = max(map(len, split["fields"]), default=0)
-    return lines + [f"    {field:{width}}  {n / basis:7.1%}  {n:,}" for field, n in split["fields"].items()]
+    width = max(map(len, split.fields), default=0)
+    for field, count in split.fields.items():
+        lines.append(f"    {field:{width}}  {_percent(count, counted_in):>7}  {count:,}")
+    return lines
 
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments)
     features = builder.settled(builder.splits()).features
-    splits = {
-        name: _describe(*builder.resolver.open(shards)) for name, shards in chosen_splits(builder, arguments).items()
-    }
-    lines = [line for name, split in splits.items() for line in _lines(name, split)]
+    lines, splits = [], {}
+    for name, shards in chosen_splits(builder, arguments).items():
+        split = _describe(*builder.resolver.open(shards))
+        lines += _lines(name, split)
+        splits[name] = asdict(split)
     lines += ["features", *(f"  {name}: {feature}" for name, feature in features.items())]
     return Report({"format": builder.FORMAT.name, "splits": splits, "features": features.to_dict()}, lines)

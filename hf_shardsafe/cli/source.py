@@ -9,14 +9,16 @@ from typing import Any
 from urllib.parse import quote
 
 import datasets
+from datasets.exceptions import DataFilesNotFoundError
 
-from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact
+from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact, warn
+from hf_shardsafe.hf.builder.base import ShardBuilder
 from hf_shardsafe.hf.builder.options import cache_folder
+from hf_shardsafe.hf.builder.selection import FORMATS, Selection, format_of
 from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
-from hf_shardsafe.index.sidecars import is_sidecar
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
-from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
+from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
 
 
 def hub_repo(source: str) -> str | None:
@@ -36,7 +38,8 @@ def root_of(arguments: Namespace) -> str | None:
     """The folder that SOURCE names, if it names one."""
     source: str = arguments.source
     if repo := hub_repo(source):
-        return f"hf://datasets/{repo}" + (f"@{quote(arguments.revision, safe='')}" if arguments.revision else "")
+        revision = f"@{quote(arguments.revision, safe='')}" if arguments.revision else ""
+        return f"hf://datasets/{repo}{revision}"
     if os.path.isdir(source):
         return os.path.abspath(source)
     file_like = is_http(source) or re.search(r"[*?\[{]|::", source) or builder_for(source)
@@ -47,38 +50,71 @@ def all_shards(arguments: Namespace, lister: Lister) -> tuple[str, list[Shard]]:
     """The builder's name and every shard under SOURCE, whatever split it is in."""
     root = root_of(arguments)
     pattern = arguments.source if root is None else re.sub(r"([*?\[])", r"[\1]", root) + "/**"
-    found = [shard for shard in lister.resolve([pattern], "") if not is_sidecar(shard.url)]
-    kinds = [builder_for(split_folder(shard.url)[1]) for shard in found]
+    files = lister.resolve([pattern], "")
+    kinds = [format_of(file.url) for file in files]
     kind = max(BUILDERS, key=kinds.count)
-    if root is not None or any(kinds):
-        found = [shard for shard, its in zip(found, kinds, strict=True) if its == kind]
-    if not found:
-        raise MissingFileError(f"No tar or TFRecord shards in '{redact(arguments.source)}'.")
-    return kind, found
+    selection = Selection(FORMATS[kind], lister, storage_for(arguments))
+    if root is None:
+        shards = selection.from_patterns(files)
+    elif any(kinds):
+        urls = [part.url for file in files for part in file.files]
+        shards = selection.from_folder({"all": urls}, whole_folder=False)["all"]
+    else:
+        shards = []
+    shards = [shard for shard in shards if format_of(shard.url) in (kind, None)]
+    if not shards:
+        raise _no_shards(arguments.source)
+    for finding in selection.findings:
+        warn(str(finding))
+    return kind, shards
 
 
-def open_builder(arguments: Namespace, config: str | None = None, **options: Any) -> Any:
+def _no_shards(source: str) -> MissingFileError:
+    advice = " To make shards of loose files, run `hf-shardsafe pack FOLDER OUTPUT`." if os.path.isdir(source) else ""
+    return MissingFileError(f"No tar or TFRecord shards in '{redact(source)}'.{advice}")
+
+
+def _folder_builder(
+    arguments: Namespace, path: str, config: str | None, options: dict[str, Any]
+) -> ShardBuilder | None:
+    """The builder that `load_dataset` would take, with the card's splits and options. None if that is not ours."""
+    try:
+        builder = datasets.load_dataset_builder(path, config, revision=arguments.revision, **options)
+    except DataFilesNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        # The builder of another format refuses our options, and prints its whole config in doing so.
+        if any(f"'{name}'" in str(error)[-100:] for name in options) and not isinstance(error, ShardSafeError):
+            return None
+        raise
+    if not isinstance(builder, ShardBuilder):
+        return None
+    if builder.config.data_files is None:
+        configs = list(builder.builder_configs)
+        raise ShardSafeError(f"'{arguments.source}' has several configs. Pass --config with one of {configs}.")
+    return builder
+
+
+def open_builder(arguments: Namespace, config: str | None = None, **options: Any) -> ShardBuilder:
+    """`options` are those of `load_dataset`, beyond what the common flags set."""
     register()
-    source = arguments.source
-    options |= {"limits": arguments.limits, "ignore_zeros": arguments.ignore_zeros or None}
-    options = {name: value for name, value in options.items() if value is not None}
+    options["limits"] = arguments.limits
+    options["ignore_zeros"] = arguments.ignore_zeros or None
+    options["key_split"] = arguments.key_split
     options["storage_options"] = arguments.storage_options or None
-    if (repo := hub_repo(source)) or os.path.isdir(source):
-        path, name = repo or os.path.abspath(source), config or getattr(arguments, "config", None)
-        builder = datasets.load_dataset_builder(path, name, revision=arguments.revision, **options)
-        if not hasattr(builder, "resolver"):
-            raise ShardSafeError(f"'{source}' holds {builder.name} data, not tar or TFRecord shards.")
-        if builder.config.data_files is None:
-            raise ShardSafeError(
-                f"'{source}' has several configs. Pass --config with one of {list(builder.builder_configs)}."
-            )
-        return builder
+    given = {name: value for name, value in options.items() if value is not None}
+    repo = hub_repo(arguments.source)
+    if repo or os.path.isdir(arguments.source):
+        config = config or getattr(arguments, "config", None)  # `index` has no such flag
+        if of_folder := _folder_builder(arguments, repo or os.path.abspath(arguments.source), config, given):
+            return of_folder
     kind, shards = all_shards(arguments, Lister(storage_for(arguments)))
-    return BUILDERS[kind](data_files=[shard.url for shard in shards], **options)
+    builder: ShardBuilder = BUILDERS[kind](data_files=[file.url for shard in shards for file in shard.files], **given)
+    return builder
 
 
-def chosen_splits(builder: Any, arguments: Namespace) -> dict[str, list[Shard]]:
-    splits: dict[str, list[Shard]] = builder.splits()
+def chosen_splits(builder: ShardBuilder, arguments: Namespace) -> dict[str, list[Shard]]:
+    splits = builder.splits()
     if arguments.split is None:
         return splits
     if arguments.split not in splits:

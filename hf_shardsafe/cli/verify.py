@@ -3,100 +3,192 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from hf_shardsafe.cli import Report
+from hf_shardsafe.cli.checking import RecordChecker
+from hf_shardsafe.cli.repeats import Repeats, Sightings, places_text
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
-from hf_shardsafe.formats.base import CorruptRecord
+from hf_shardsafe.formats.base import CorruptRecord, Record
+from hf_shardsafe.formats.tar.layout import Finding, LayoutSurvey
 from hf_shardsafe.formats.tar.names import scattered
+from hf_shardsafe.hf.builder.features import unmatched_features
+from hf_shardsafe.hf.builder.resolver import SourceResolver
 from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.discovery import Discovery
-from hf_shardsafe.index.entry import ShardIndex, checksum_key
+from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.markup import count_text
 
 _REINDEX = "Run `hf-shardsafe index --force`."
+_EXAMPLES = 5
 
 
-def _check(
-    catalog: Catalog, decode: Decode, listed: dict[int, ShardIndex], number: int
-) -> tuple[int, list[ShardError]]:
-    shard, make = catalog.shards[number], decode.row_maker()
-    problems: list[ShardError] = []
-    layouts: dict[str, frozenset[str]] = {}
-    places: list[tuple[int, int]] = []
-    sound = True
-    try:
-        with reading() as context:
-            for batch in read_shard(context, catalog, number, replace(catalog.parsing, unsorted=True)):
-                for record in batch:
-                    if isinstance(record, CorruptRecord):
-                        problems.append(record.error)
-                        sound = False
-                        continue
-                    key, fields, _, offset, _ = record
-                    places.append((offset, checksum_key(key)))
-                    if layouts.setdefault(key, frozenset(fields)) != set(fields):
-                        problems.append(scattered(shard, key, offset))
-                    try:
-                        make(record)
-                    except ShardSafeError as error:
-                        plain = ShardError(str(error), shard=shard.url, key=key, offset=offset)
-                        problems.append(error if isinstance(error, ShardError) else plain)
-                    except ImportError as error:
-                        catalog.once.warn("import", f"Some members were read but not decoded: {error}")
-            if sound and (finding := _disagreement(context.session, catalog, listed.get(number), number, places)):
-                problems.append(ShardError(finding, shard=shard.url))
-    except ShardSafeError as error:
-        problems.append(error if isinstance(error, ShardError) else ShardError(str(error), shard=shard.url))
-    return len(places), problems
+class _Place(NamedTuple):
+    """What an index holds of a record."""
+
+    offset: int
+    key_checksum: int
 
 
-def _disagreement(
-    session: Session, catalog: Catalog, entry: ShardIndex | None, number: int, places: list[tuple[int, int]]
-) -> str | None:
-    if (stated := catalog.stated(session, number)) not in (None, len(places)):
-        return f"it has {len(places)} records, but {catalog.known.counts[number][1]} says {stated}. Correct that file."
-    if entry is None:
+@dataclass
+class _ShardResult:
+    records: int
+    problems: list[ShardError]
+    survey: LayoutSurvey
+    fields: set[str]
+    keys: pa.Table
+    media: pa.Table
+
+
+@dataclass(frozen=True)
+class _ShardChecker:
+    catalog: Catalog
+    decode: Decode
+    field_names: Callable[[Record], Iterable[str]]
+    hashes_media: bool
+
+    def __call__(self, number: int) -> _ShardResult:
+        catalog, shard = self.catalog, self.catalog.shards[number]
+        checker = RecordChecker(self.decode)
+        survey, sightings = LayoutSurvey(catalog.parsing.key_split), Sightings(self.hashes_media)
+        problems: list[ShardError] = []
+        first_fields: dict[str, frozenset[str]] = {}
+        places: list[_Place] = []
+        fields: set[str] = set()
+        is_whole = True
+        try:
+            with reading() as context:
+                for batch in read_shard(context, catalog, number, replace(catalog.parsing, unsorted=True)):
+                    for record in batch:
+                        if isinstance(record, CorruptRecord):
+                            problems.append(record.error)
+                            is_whole = False
+                            continue
+                        places.append(_Place(record.offset, checksum_key(record.key)))
+                        if first_fields.setdefault(record.key, frozenset(record.fields)) != set(record.fields):
+                            problems.append(scattered(shard, record.key, record.offset))
+                        else:
+                            survey.add(record)
+                            sightings.add(record)
+                        fields.update(self.field_names(record))
+                        if problem := checker.problem(record):
+                            problems.append(problem)
+                if is_whole and (disagreement := self._disagreement(context.session, number, places)):
+                    problems.append(ShardError(disagreement, shard=shard.url))
+        except ShardSafeError as error:
+            problems.append(error if isinstance(error, ShardError) else ShardError(str(error), shard=shard.url))
+        return _ShardResult(len(places), problems, survey, fields, *sightings.tables())
+
+    def _disagreement(self, session: Session, number: int, places: list[_Place]) -> str | None:
+        """How a published count or index differs from what was read."""
+        catalog = self.catalog
+        stated = catalog.stated(session, number)
+        if stated not in (None, len(places)):
+            _, file = catalog.known.counts[number]
+            return f"it has {len(places)} records, but {file} says {stated}. Correct that file."
+        entry = catalog.known.listed.get(number)
+        if entry is None:
+            return None
+        indexed: list[_Place] = []
+        try:
+            for page_number in range(len(entry.page_ends)):
+                page = catalog.read_page(session, entry, page_number)
+                indexed += map(_Place, page.offsets.tolist(), page.key_checksums.tolist())
+        except ValueError:
+            return f"its offsets in the index are corrupt. {_REINDEX}"
+        if indexed != places or catalog.shards[number].size not in (None, entry.size):
+            return f"its index is stale. {_REINDEX}"
         return None
-    try:
-        pages = [catalog.read_page(session, entry, page) for page in range(len(entry.page_ends))]
-    except ValueError:
-        return f"its offsets in the index are corrupt. {_REINDEX}"
-    indexed = [
-        place for page in pages for place in zip(page.offsets.tolist(), page.key_checksums.tolist(), strict=True)
-    ]
-    return (
-        None
-        if indexed == places and catalog.shards[number].size in (None, entry.size)
-        else f"its index is stale. {_REINDEX}"
-    )
+
+
+def _with_stated_counts(catalog: Catalog, resolver: SourceResolver) -> Catalog:
+    """A reader that skips damage has no use for other tools' counts, but they are to be checked too."""
+    unindexed = [number for number in range(len(catalog.shards)) if number not in catalog.known.entries]
+    if not unindexed:
+        return catalog
+    with Session() as session:
+        discovery = Discovery(session, resolver.storage, resolver.lister, catalog.shards, resolver.shard_format)
+        stated = discovery.counted(unindexed)
+    if stated is None:
+        return catalog
+    return replace(catalog, known=replace(catalog.known, counts=stated.counts, stats=stated.stats))
+
+
+@dataclass
+class _Totals:
+    shards: int = 0
+    records: int = 0
+    problems: list[ShardError] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    fields: set[str] = field(default_factory=set)
+    keys_by_split: dict[str, Repeats] = field(default_factory=dict)
+    #: Over all splits, since a test picture among the training ones matters most.
+    media: Repeats = field(default_factory=Repeats)
+
+    def add_split(self, split: str, catalog: Catalog, results: Iterable[_ShardResult]) -> None:
+        survey, keys = LayoutSurvey(catalog.parsing.key_split), Repeats()
+        for shard, result in zip(catalog.shards, results, strict=True):
+            self.shards += 1
+            self.records += result.records
+            self.problems += result.problems
+            self.fields |= result.fields
+            survey.merge(result.survey)
+            keys.add(shard.url, result.keys)
+            self.media.add(shard.url, result.media)
+        self.findings += survey.findings()
+        if catalog.shard_format.name == "tar":  # other records have no keys
+            self.keys_by_split[split] = keys
+
+    def report(self, *, with_media: bool) -> Report:
+        problems = self.problems + [
+            ShardError(finding.message, shard=finding.shard, key=finding.key) for finding in self.findings
+        ]
+        described = [{"shard": p.shard, "key": p.key, "offset": p.offset, "problem": redact(p.cause)} for p in problems]
+        data: dict[str, Any] = {"shards": self.shards, "records": self.records, "problems": described}
+        lines = [redact(str(problem)) for problem in problems]
+        for split, keys in self.keys_by_split.items():
+            count, groups = keys.groups()
+            if examples := list(islice(groups, _EXAMPLES)):
+                data.setdefault("repeated_keys", {})[split] = {"count": count, "examples": examples}
+                lines.append(
+                    f"note: keys repeat in the split {split}, {count:,} in all, such as {places_text(examples[0])}. "
+                    "`subset` and `join` then need __url__ too; `repack --prefix-keys` makes them unique."
+                )
+        if with_media:
+            count, groups = self.media.groups()
+            identical = data["identical_media"] = list(groups)
+            lines += [f"identical: {places_text(group)}" for group in identical]
+            lines.append(f"note: {count_text(count, 'group')} of identical media")
+        lines.append(f"{self.records:,} records in {self.shards:,} shards: {count_text(len(problems), 'problem')}")
+        return Report(data, lines, int(bool(problems)))
 
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error="skip")
-    resolver = builder.resolver
-    decode = replace(builder.settled(builder.splits()), target="tensors")
-    shards, records = 0, 0
-    problems: list[ShardError] = []
-    with ThreadPoolExecutor(arguments.jobs) as pool, Session() as session:
-        for split, listed in chosen_splits(builder, arguments).items():
-            catalog = resolver.open(listed)[0]
-            place = None if resolver.index in ("auto", "build", "off") else resolver.index
-            discovery = Discovery(session, resolver.storage, resolver.lister, listed, resolver.shard_format)
-            entries = discovery.listed(place)
-            counted = discovery.choose(resolver.index, catalog.typical_size, catalog.compressed, skipping=False)
-            catalog = replace(catalog, known=counted)
-            checks = pool.map(partial(_check, catalog, decode, entries), range(len(listed)))
-            for count, found in progress(checks, len(listed), f"Verifying {split}"):
-                shards, records, problems = shards + 1, records + count, problems + found
-    described = [{"shard": p.shard, "key": p.key, "offset": p.offset, "problem": redact(p.cause)} for p in problems]
-    summary = f"{records:,} records in {shards:,} shards: {count_text(len(problems), 'problem')}"
-    data = {"shards": shards, "records": records, "problems": described}
-    return Report(data, [*map(str, problems), summary], int(bool(problems)))
+    decode = builder.settled(builder.splits())
+    totals = _Totals()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for split, shards in chosen_splits(builder, arguments).items():
+            catalog, _ = builder.resolver.open(shards)
+            catalog = _with_stated_counts(catalog, builder.resolver)
+            check = _ShardChecker(catalog, decode, builder.field_names, arguments.duplicates)
+            results = progress(pool.map(check, range(len(shards))), len(shards), f"Verifying {split}")
+            totals.add_split(split, catalog, results)
+    totals.findings += builder.findings
+    if unmatched := unmatched_features(decode, totals.fields, complete=arguments.split is None):
+        totals.findings.append(unmatched)
+    # Files that were left out have been warned of, and `--key-split first` says that the dots are meant.
+    harmless = ("left_out", "dots") if arguments.key_split == "first" else ("left_out",)
+    totals.findings = [finding for finding in totals.findings if finding.kind not in harmless]
+    return totals.report(with_media=arguments.duplicates)

@@ -7,18 +7,6 @@ from support.shard_cases import basic, pack, picture
 from support.shards import by_rank, flat, load, numbers, write_shards
 
 import hf_shardsafe
-from hf_shardsafe.cli.main import main
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        returned = main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert returned == status, err
-        return json.loads(out) if "--json" in arguments else out + err
-
-    return run
 
 
 @pytest.mark.parametrize("kind", ["folder", "glob", "url", "repo"])
@@ -52,7 +40,7 @@ def test_inspect_shows_coverage_and_the_index(tmp_path, command):
 def test_verify_lists_every_problem(tmp_path, command):
     members = basic(20)[0]
     members[6] = ("0003.cls", b"three")
-    members += [("0019.txt", b"again"), ("0020.png", picture(0)[:-30]), ("0001.json", b"{}")]
+    members += [("0019.txt", b"again"), ("0020.cls", b"20"), ("0020.png", picture(0)[:-30]), ("0001.json", b"{}")]
     (tmp_path / "a.tar").write_bytes(pack(members))
     (tmp_path / "b.tar").write_bytes(pack(basic(8)[0])[:5000])
     (tmp_path / "c.tar").write_text("<html>")
@@ -124,7 +112,7 @@ def test_a_mistake_gets_one_line(tmp_path, command, arguments, words):
 
 def test_help_names_every_command():
     text = python("-m", "hf_shardsafe", "--help").stdout
-    assert all(name in text for name in ("index", "inspect", "explain", "verify", "repack"))
+    assert all(name in text for name in ("index", "inspect", "explain", "verify", "repack", "pack"))
 
 
 def test_repack_keeps_splits_of_any_name(tmp_path, command):
@@ -137,3 +125,91 @@ def test_repack_keeps_splits_of_any_name(tmp_path, command):
     command("repack", tmp_path / "in", tmp_path / "out")
     splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
     assert {name: numbers(split) for name, split in splits.items()} == {"test_clean": [0], "test_other": [1]}
+
+
+def test_inspect_shows_100_percent_only_for_all(tmp_path, command):
+    (tmp_path / "a.tar").write_bytes(pack([(f"{n}.cls", b"1") for n in range(2399)] + [("x.txt", b"")]))
+    text = command("inspect", tmp_path)
+    assert ">99.9%  2,399" in text
+    assert "<0.1%  1" in text
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.csv", "a.unknown"])
+@pytest.mark.parametrize("arguments", [["verify"], ["repack", "out"], ["inspect"], ["index"]])
+def test_a_folder_of_loose_files_gets_one_line(tmp_path, command, name, arguments, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loose").mkdir()
+    (tmp_path / "loose" / name).write_bytes(picture(0))
+    output = command(arguments[0], "loose", *arguments[1:], status=2)
+    assert output.startswith("error: No tar or TFRecord shards in 'loose'. To make shards of loose files")
+    assert len(output) < 200
+
+
+def test_shards_with_shard_size_is_not_silent(tmp_path, command, uneven):
+    output = command("repack", uneven, tmp_path / "out", "--shards", 2, "--shard-size", "1KB")
+    assert "--shard-size is ignored" in output
+    assert "in 2 shards" in output
+
+
+def test_repack_skips_broken_pictures(tmp_path, command):
+    members = [(f"{n}.png", picture(n)[: -30 if n == 1 else None]) for n in range(3)]
+    (tmp_path / "a.tar").write_bytes(pack(members))
+    result = command("repack", tmp_path / "a.tar", tmp_path / "out", "--on-error", "skip", "--json")
+    assert ["record '1'" in problem for problem in result["skipped"]] == [True]
+    assert command("verify", tmp_path / "out", "--json") == {"shards": 1, "records": 2, "problems": []}
+
+
+def test_push_needs_the_shards_to_be_in_the_repo(tmp_path, command, hub):
+    write_shards(tmp_path / "local", [2, 2])
+    write_shards(hub.root, [2])
+    assert "'shard-001.tar' is not there" in command("index", tmp_path / "local", "--push", hub.repo, status=2)
+    write_shards(hub.root, [2, 20])
+    assert "another size" in command("index", tmp_path / "local", "--push", hub.repo, status=2)
+    assert "commits" not in hub.stats()
+    write_shards(hub.root, [2, 2])
+    command("index", tmp_path / "local", "--push", hub.repo)
+    assert "index    published" in command("inspect", hub.repo)
+
+
+def test_dots_in_names_are_a_problem_until_the_last_dot_is_chosen(tmp_path, command):
+    (tmp_path / "in").mkdir()
+    members = [(f"{animal}.{n}.png", picture(n)) for animal in ("cat", "dog") for n in range(20)]
+    (tmp_path / "in" / "a.tar").write_bytes(pack(members))
+    (problem,) = command("verify", tmp_path / "in", "--json", status=1)["problems"]
+    assert "cat.0.png" in problem["problem"]
+    assert "40 records in 1 shards: 0 problems" in command("verify", tmp_path / "in", "--key-split", "last")
+    assert command("index", tmp_path / "in", "--key-split", "last", "--metadata", "--json")["records"] == 40
+    command("repack", tmp_path / "in", tmp_path / "out", "--key-split", "last")
+    assert command("index", tmp_path / "out", "--force", "--json")["records"] == 40
+    assert command("verify", tmp_path / "out", "--json") == {"shards": 1, "records": 40, "problems": []}
+
+
+def test_verify_finds_fields_that_are_never_together(tmp_path, command):
+    write_shards(tmp_path, [12], name="images", members=lambda n: [(f"{n}.png", picture(n))])
+    write_shards(tmp_path, [12], name="texts", members=lambda n: [(f"{n}.txt", b"a")])
+    (problem,) = command("verify", tmp_path, "--json", status=1)["problems"]
+    assert "join" in problem["problem"]
+
+
+def test_verify_finds_a_shard_named_twice(tmp_path, command):
+    write_shards(tmp_path, [2])
+    assert "more than once" in command("verify", tmp_path / "shard-{000,000}.tar", status=1)
+
+
+def test_verify_notes_repeated_keys_and_identical_media(tmp_path, command):
+    write_shards(tmp_path / "train", [3, 2], members=lambda n: [(f"{n % 3}.png", picture(n))])
+    write_shards(tmp_path / "test", [1], members=lambda n: [("0.png", picture(4))])
+    assert "keys repeat in the split train, 2 in all" in command("verify", tmp_path)
+    result = command("verify", tmp_path, "--duplicates", "--json")
+    assert (result["problems"], list(result["repeated_keys"])) == ([], ["train"])
+    (group,) = result["identical_media"]
+    places = [(place["name"], place["shard"].removeprefix(str(tmp_path))) for place in group]
+    assert places == [("1.png", "/train/shard-001.tar"), ("0.png", "/test/shard-000.tar")]
+
+
+def test_verify_fetches_the_index_once(hub, command):
+    write_shards(hub.root, [2])
+    command("index", hub.root)
+    manifest = hub.root / ".shardsafe" / "index.parquet"
+    manifest.write_bytes(manifest.read_bytes()[:-1])
+    assert command("verify", hub.repo).count("is not used") == 1
