@@ -19,10 +19,14 @@ __all__ = [
     "WebDataset",
     "browse",
     "explain",
+    "join",
     "load_dataset",
+    "metadata",
     "register",
+    "subset",
     "token_blocks",
     "unregister",
+    "write",
 ]  # DataLoader and TrainerMixin are left out, so that `import *` works without torch
 
 _HOMES = {
@@ -32,10 +36,14 @@ _HOMES = {
     "WebDataset": "hf.builder.webdataset",
     "browse": "views.browser",
     "explain": "views.explanation",
+    "join": "tables.join",
     "load_dataset": "hf.registration",
+    "metadata": "tables.metadata",
     "register": "hf.registration",
+    "subset": "tables.subset",
     "token_blocks": "hf.dataset.token_blocks",
     "unregister": "hf.registration",
+    "write": "tables.write",
 }
 
 if TYPE_CHECKING:
@@ -45,6 +53,10 @@ if TYPE_CHECKING:
     from hf_shardsafe.hf.registration import load_dataset, register, unregister
     from hf_shardsafe.integrations.loader import DataLoader as DataLoader
     from hf_shardsafe.integrations.trainer import TrainerMixin as TrainerMixin
+    from hf_shardsafe.tables.join import join
+    from hf_shardsafe.tables.metadata import metadata
+    from hf_shardsafe.tables.subset import subset
+    from hf_shardsafe.tables.write import write
     from hf_shardsafe.views.browser import browse
     from hf_shardsafe.views.explanation import explain
 else:

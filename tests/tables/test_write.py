@@ -1,0 +1,221 @@
+import io
+import json
+import tarfile
+
+import datasets
+import numpy as np
+import pytest
+from datasets.distributed import split_dataset_by_node
+from PIL import Image
+from support.launch import JOBS, torchrun
+from support.shards import load, numbers, unregistered, write_shards
+
+import hf_shardsafe
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, write
+
+
+def jpeg(number, kind="jpeg"):
+    buffer = io.BytesIO()
+    pixels = np.random.default_rng(number).integers(0, 255, (16, 16, 3), np.uint8)
+    Image.fromarray(pixels).save(buffer, kind)
+    return buffer.getvalue()
+
+
+def photos(number):
+    return [(f"{number:04d}.jpg", jpeg(number)), (f"{number:04d}.cls", b"%d" % number)]
+
+
+def members(folder):
+    found = {}
+    for path in sorted(folder.glob("*.tar")):
+        with tarfile.open(path) as archive:
+            found |= {member.name: archive.extractfile(member).read() for member in archive}
+    return found
+
+
+def loaded(folder, **options):
+    return hf_shardsafe.load_dataset(str(folder), split="train", streaming=True, **options)
+
+
+def test_rows_come_back_from_even_indexed_shards_that_stock_loads(tmp_path):
+    rows = [
+        {
+            "caption": f"number {n}",
+            "cls": n,
+            "score": n / 2 if n % 2 else n,
+            "tags": {"even": n % 2 == 0},
+            "embedding": np.full(3, n, np.float32),
+            "note": "late" if n == 9 else None,
+        }
+        for n in range(10)
+    ]
+    written = write(iter(rows), tmp_path / "out", shards=3)
+    assert written.records == {"train": 10}
+    assert [len(list(tarfile.open(path))) // 5 for path in written.shards] == [4, 3, 3]  # noqa: SIM115
+    ours = loaded(tmp_path / "out", limits={"local_scan_bytes": 0})
+    assert len(ours) == 10
+    with unregistered():
+        stock = list(datasets.load_dataset(str(tmp_path / "out"), split="train", streaming=True))
+    for read in (list(ours), stock):
+        names = ["caption.txt", "cls", "score.json", "tags.json", "embedding.npy", "note.txt"]
+        expected = [[*list(row.values())[:4], [row["cls"]] * 3, row["note"]] for row in rows]
+        assert [[row[name] for name in names] for row in read] == expected
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_shard_size_decides_the_number_of_shards(tmp_path):
+    written = write(({"bin": bytes(9728)} for _ in range(20)), tmp_path / "out", shard_size=50_000)
+    assert len(written.shards) == 4
+
+
+def paint(row):
+    row["jpg"].paste((255, 0, 0), (0, 0, 16, 16))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda ds: ds,
+        lambda ds: ds.with_format("torch"),
+        lambda ds: ds.filter(lambda row: row["jpg"].width).map(lambda row: {"mean": np.mean(row["jpg"])}),
+        lambda ds: (row for row in ds),
+    ],
+)
+def test_unchanged_pictures_keep_their_bytes(tmp_path, steps):
+    write(steps(load(write_shards(tmp_path / "in", [3, 2], members=photos))), tmp_path / "out")
+    assert members(tmp_path / "out").items() >= members(tmp_path / "in").items()
+
+
+def test_a_picture_changed_in_place_is_encoded_again(tmp_path):
+    write(load(write_shards(tmp_path / "in", [1], members=photos)).map(paint), tmp_path / "out")
+    assert next(iter(loaded(tmp_path / "out")))["jpg"].getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=3)
+
+
+@pytest.mark.parametrize("form", ["dataset", "stream", "opened"])
+def test_a_dataset_keeps_its_files_labels_and_number_types(tmp_path, form):
+    paths = [tmp_path / "a.jpg", tmp_path / "b.png"]
+    paths[0].write_bytes(jpeg(0))
+    paths[1].write_bytes(jpeg(1, "png"))
+    features = {
+        "image": datasets.Image(),
+        "label": datasets.ClassLabel(names=["cat", "dog"]),
+        "vector": datasets.Sequence(datasets.Value("float32")),
+    }
+    columns = {"image": list(map(str, paths)), "label": [1, 0], "vector": [[0.5], [1.5, 2]]}
+    table = datasets.Dataset.from_dict(columns, features=datasets.Features(features))
+    rows = {
+        "dataset": table,
+        "stream": table.to_iterable_dataset(),
+        "opened": [{"image": Image.open(p)} for p in paths],
+    }
+    write(rows[form], tmp_path / "out")
+    found = members(tmp_path / "out")
+    assert [found[f"00000000{n}.image.jpg"] for n in range(2)] == [path.read_bytes() for path in paths]
+    if form != "opened":
+        assert loaded(tmp_path / "out").features["label.cls"].names == ["cat", "dog"]
+        assert np.load(io.BytesIO(found["000000001.vector.npy"])).dtype == np.float32
+
+
+def test_a_dict_gives_splits(tmp_path):
+    write({"test_clean": [{"cls": 1}], "test_other": [{"cls": 2}, {"cls": 3}]}, tmp_path / "out")
+    splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
+    assert {name: numbers(split) for name, split in splits.items()} == {"test_clean": [1], "test_other": [2, 3]}
+
+
+def test_nothing_appears_unless_whole_and_nothing_is_overwritten_unasked(tmp_path):
+    def failing():
+        yield {"cls": 5}
+        raise RuntimeError("lost the GPU")
+
+    out = tmp_path / "out"
+    with pytest.raises(RuntimeError, match="GPU"):
+        write(failing(), out)
+    assert not list(tmp_path.iterdir())
+    write([{"cls": 1}, {"cls": 2}], out, shards=2)
+    with pytest.raises(ShardSafeError, match="overwrite=True"):
+        write([{"cls": 3}], out)
+    with pytest.raises(RuntimeError, match="GPU"):
+        write(failing(), out, overwrite=True)
+    write(loaded(out).map(lambda row: {"cls": row["cls"] + 10}), out, overwrite=True)
+    assert numbers(loaded(out)) == [11, 12]
+    (out / "thesis.tex").touch()
+    with pytest.raises(ShardSafeError, match=r"thesis\.tex"):
+        write([{"cls": 3}], out, overwrite=True)
+
+
+def test_the_working_directory_is_filled_in_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write([{"cls": 1}], ".")
+    assert sorted(path.name for path in tmp_path.cwd().iterdir()) == [".shardsafe", "README.md", "train-000000.tar"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([], "no record"),
+        ([{"a": None}], "no value"),
+        ([{"__key__": "a", "cls": 1}, {"__key__": "a", "cls": 2}], "Several rows have the key 'a'"),
+        ([{"cls": 1}, {"cls": 0.5}], "Record '000000001': cannot write the column 'cls'"),
+        ([{"json": b"{"}], "cannot write the column 'json'"),
+        ([{"x": object()}], "type object"),
+        ([{"a": "x", "a.txt": "y"}], "another column"),
+        ([{"a/b": 1}], "rename"),
+        ([{"__key__": ["a", "b"], "cls": [1, 2]}], "not batches"),
+        ([{"__key__": "README", "txt": "x"}], "pass over"),
+        (["a"], "dicts"),
+    ],
+)
+def test_rows_that_would_not_come_back_are_refused(tmp_path, rows, words):
+    with pytest.raises(ShardSafeError, match=words):
+        write(rows, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_endless_stream_is_refused(tmp_path, uneven):
+    with pytest.raises(ShardSafeError, match="without end"):
+        write(load(uneven).repeat(None), tmp_path / "out")
+
+
+def test_a_split_stream_is_written_without_padding(tmp_path, uneven):
+    assert write(split_dataset_by_node(load(uneven), 3, 4), tmp_path / "out").records == {"train": 25}
+
+
+def test_keys_that_repeat_across_shards_can_be_joined_back(tmp_path):
+    files = write_shards(tmp_path / "in", [2, 2, 2], members=lambda n: [(f"{n % 2}.cls", b"%d" % n)])
+    write(
+        load(files).shuffle(seed=0).map(lambda row: {"twice": 2 * row["cls"]}, remove_columns="cls"), tmp_path / "out"
+    )
+    joined = hf_shardsafe.join(load(files), loaded(tmp_path / "out"))
+    assert [(row["cls"], row["twice.json"]) for row in joined] == [(n, 2 * n) for n in range(6)]
+
+
+def test_a_key_with_a_dot_is_escaped_and_can_be_joined_back(tmp_path):
+    files = write_shards(tmp_path / "in", [2], members=lambda n: [(f"cat.{n}.cls", b"%d" % n)])
+    dataset = load(files, key_split="last")
+    with pytest.warns(ShardSafeWarning, match="cat%2E0"):
+        write(({"__key__": row["__key__"], "txt": row["__key__"]} for row in dataset), tmp_path / "out")
+    assert [row["txt"] for row in hf_shardsafe.join(dataset, loaded(tmp_path / "out"))] == ["cat.0", "cat.1"]
+
+
+@pytest.mark.slow
+def test_each_rank_writes_its_part(tmp_path, uneven):
+    stale = tmp_path / ".stream.shardsafe-partial"  # as a killed job leaves it
+    stale.mkdir()
+    (stale / "report-1").write_text(json.dumps({"call": "old", "error": "", "report": {}}))
+    output = torchrun(2, JOBS / "write_parts.py", uneven, tmp_path).stdout
+    assert numbers(loaded(tmp_path / "stream")) == list(range(103))
+    assert [len(load(path)) for path in sorted((tmp_path / "stream").glob("*.tar"))] == [35, 34, 34]
+    embeddings = loaded(tmp_path / "padded")
+    assert [row["npy"] for row in hf_shardsafe.join(load(uneven), embeddings)] == [[n, n] for n in range(103)]
+    assert numbers(loaded(tmp_path / "same")) == [0, 1, 2]
+    assert loaded(tmp_path / "formats").features.keys() == {"image.png", "__key__", "__url__"}
+    assert "rank 0: Rank 1 failed, so nothing was written: ZeroDivisionError" in output
+    assert not (tmp_path / "failed").exists()
+
+
+def test_a_rank_that_writes_alone_is_told_how(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ShardSafeError, match="all_ranks=False"):
+        write([{"cls": 1}], tmp_path / "out", limits={"wait_seconds": 0.1})
+    assert write([{"cls": 1}], tmp_path / "out", all_ranks=False).records == {"train": 1}
