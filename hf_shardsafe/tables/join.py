@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import datasets
 import numpy as np
@@ -14,11 +14,12 @@ import pyarrow as pa
 
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode
 from hf_shardsafe.errors import ShardSafeError, printable
+from hf_shardsafe.hf.dataset.decoders import codec_of
 from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map, mapped
-from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
@@ -111,23 +112,24 @@ def _join_table(spec: DatasetSpec, sources: Sequence[Leaf], other: Any, on: str)
         prepared = Prepared.of(sources, table, on, keep_rows)
     features = datasets.Features.from_arrow_schema(stored_schema(prepared.folder))
     _check_columns(spec, list(features))
-    return prepared, JoinTable(prepared.folder, features, _shard_numbers(prepared))
+    codec = codec_of(spec.node, spec.token_per_repo_id)
+    return prepared, JoinTable(prepared.folder, features, _shard_numbers(prepared), codec)
 
 
 def _join_shards(spec: DatasetSpec, sources: Sequence[Leaf], other: _OtherShards) -> tuple[Prepared, JoinShards]:
     _check_columns(spec, list(other.features))
     prepared = Prepared.of(sources, other, "__key__", _keep_slots)
-    return prepared, JoinShards(prepared.folder, other.features, _shard_numbers(prepared), other.source, other.ops)
+    return prepared, JoinShards(prepared.folder, other.features, _shard_numbers(prepared), other.node)
 
 
 class _OtherShards(InputTable):
-    """The keys of indexed shards whose rows can be made one at a time. A row's number is its index in `source`."""
+    """The keys of indexed shards whose rows `node` can make one at a time, in stored order."""
 
     name = "the other dataset"
 
-    def __init__(self, spec: DatasetSpec, source: IndexedShards, ops: Sequence[RowOp]) -> None:
+    def __init__(self, spec: DatasetSpec, node: Node) -> None:
         (self._leaf,) = leaves(spec, "join()")
-        self.source, self.ops = source, tuple(ops)
+        self.node = node
         self.features = datasets.Features({k: v for k, v in spec.features.items() if k not in ORIGIN_COLUMNS})
 
     @classmethod
@@ -144,7 +146,7 @@ class _OtherShards(InputTable):
         if not isinstance(source, IndexedShards):
             check_narrowable(spec, "join()")  # raises, since the shards have no index
             return None
-        return cls(spec, source, ops)
+        return cls(spec, reduce(Map, ops, cast(Node, source)))
 
     @property
     def schema(self) -> pa.Schema:

@@ -12,8 +12,9 @@ import json
 import os
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -97,22 +98,45 @@ def stored_schema(folder: Path) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer((folder / "schema").read_bytes()))
 
 
+def _as_python(value: pa.Scalar) -> Any:
+    return value.as_py()
+
+
+def _as_numbers(value: pa.ListScalar, *, as_array: bool) -> Any:
+    """By way of NumPy, a long embedding takes a small part of the time that `as_py` needs."""
+    numbers = value.values
+    if numbers is None or numbers.null_count:
+        return value.as_py()
+    array = numbers.to_numpy()
+    return array.copy() if as_array else array.tolist()
+
+
+def _converter(kind: pa.DataType, *, as_array: bool) -> Callable[[pa.Scalar], Any]:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)):
+        return partial(_as_numbers, as_array=as_array)
+    return _as_python
+
+
 class Pages:
-    def __init__(self, folder: Path, pages: int, edges: int) -> None:
+    """Gives the values of some `columns`. With `as_arrays`, a list of numbers is a NumPy array."""
+
+    def __init__(self, folder: Path, pages: int, edges: int, columns: Sequence[str], *, as_arrays: bool) -> None:
         self._schema = stored_schema(folder)
-        self._names = self._schema.names
+        self._converters = {name: _converter(self._schema.field(name).type, as_array=as_arrays) for name in columns}
         self._page_rows = json.loads((folder / "pages.json").read_text())["page_rows"]
         self._pages, self._edges = pages, edges
         self._latest_page = -1
-        self._latest_columns: list[pa.Array] = []
+        self._latest_columns: dict[str, pa.Array] = {}
 
     def values(self, row: int) -> dict[str, Any]:
         page, place = divmod(row, self._page_rows)
         if page != self._latest_page:
             start, stop = _EDGES.unpack(os.pread(self._edges, _EDGES.size, page * 8))
             stored = pa.py_buffer(os.pread(self._pages, stop - start, start))
-            self._latest_page, self._latest_columns = page, pa.ipc.read_record_batch(stored, self._schema).columns
-        return {name: column[place].as_py() for name, column in zip(self._names, self._latest_columns, strict=True)}
+            batch = pa.ipc.read_record_batch(stored, self._schema)
+            self._latest_page, self._latest_columns = page, {name: batch.column(name) for name in self._converters}
+        return {name: convert(self._latest_columns[name][place]) for name, convert in self._converters.items()}
 
 
 @contextmanager
@@ -122,6 +146,6 @@ def open_slots(folder: Path) -> Iterator[Slots]:
 
 
 @contextmanager
-def open_pages(folder: Path) -> Iterator[Pages]:
+def open_pages(folder: Path, columns: Sequence[str], *, as_arrays: bool) -> Iterator[Pages]:
     with (folder / "pages").open("rb", buffering=0) as pages, (folder / "edges").open("rb", buffering=0) as edges:
-        yield Pages(folder, pages.fileno(), edges.fileno())
+        yield Pages(folder, pages.fileno(), edges.fileno(), columns, as_arrays=as_arrays)

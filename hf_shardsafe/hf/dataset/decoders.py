@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
@@ -10,7 +11,17 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, Source
-from hf_shardsafe.pipeline.work import with_work
+from hf_shardsafe.pipeline.work import with_work, work_of
+
+Target = Literal["python", "tensors", "arrow"]
+
+
+class DecodesValues(ABC):
+    """The work of a step above the decoders that adds values of its own, as a join does."""
+
+    @abstractmethod
+    def retargeted(self, target: Target) -> DecodesValues:
+        """Itself, giving its values as a decoder with this `target` would."""
 
 
 def decoder_of(node: Node) -> Decode | None:
@@ -70,10 +81,12 @@ def with_threads(node: Node, threads: int) -> Node:
     return node.map_tree(change)
 
 
-def retargeted(node: Node, target: Literal["arrow", "tensors"]) -> Node:
+def retargeted(node: Node, target: Target) -> Node:
     """The decoders that no step above them depends on, set for a table or for tensors."""
     if isinstance(node, Map) and (decoder := decoder_of(node)):
         return replace(node, op=replace(decoder, target=target))
     if not node.ignores_values:
         return node
+    if isinstance(work := work_of(node), DecodesValues):
+        node = with_work(node, work.retargeted(target))
     return node.with_inputs(*(retargeted(child, target) for child in node.inputs))

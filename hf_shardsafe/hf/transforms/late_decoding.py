@@ -59,6 +59,11 @@ def decoding_late(node: Node) -> Node:
     return Map(_tuned(node, Needs(lazy=True)), Finish(plain=True, skips=_skips_damage(node)))
 
 
+def decoding_for(node: Node, needs: Needs) -> Node:
+    """For a tree that a step reads on the side, as a join reads the other shards."""
+    return _tuned(node, needs)
+
+
 def for_counting(node: N) -> N:
     """A step that only chooses rows, for a look at where they lie. It counts the same rows as in `decoding_late`."""
     return _with_tuned_inputs(node, _for_exact_counts(node, Needs(lazy=True)))
