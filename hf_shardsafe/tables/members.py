@@ -12,6 +12,7 @@ import lzma
 import operator
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,6 +60,18 @@ def _array(value: Any) -> Any:
         value = value.detach().cpu()
         return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
     return np.asarray(value)
+
+
+def _narrowed(array: Any, feature: Any) -> Any:
+    """An array that came as a list has lost its type. It gets the feature's, or float32, if no value changes."""
+    if array.dtype.kind not in "if":
+        return array
+    for _ in range(array.ndim - 1):
+        feature = compat.element_of(feature) or feature
+    with np.errstate(all="ignore"):
+        narrow = array.astype(_number_type(feature) or "float32")
+    same_kind = (narrow.dtype.kind == "f") == (array.dtype.kind == "f")
+    return narrow if same_kind and np.array_equal(narrow, array, equal_nan=True) else array
 
 
 def _npy(value: object) -> bytes:
@@ -151,8 +164,9 @@ class RowEncoder:
     The column's first value decides: `caption` becomes `caption.txt`, and `embedding` becomes `embedding.npy`.
     """
 
-    def __init__(self, features: datasets.Features | None) -> None:
-        self._features = features or {}
+    def __init__(self, features: datasets.Features | None, stored: Mapping[str, Any] | None = None) -> None:
+        """`stored` has the features of the shards that the rows come from, which a `map` has made unknown."""
+        self._features, self._stored = features or {}, stored or {}
         self._once = Once()
         #: The field that each column is written as.
         self.fields: dict[str, str] = {}
@@ -214,6 +228,8 @@ class RowEncoder:
             self._name(column, column if _fits(column, value) else f"{column}.{_extension_for(value, feature)}")
         field = self.fields[column]
         extension, compressed = content_type(field)
+        if extension == "npy" and isinstance(value, list):
+            value = _narrowed(_array(value), feature or self._stored.get(column))
         if not isinstance(value, bytes):
             if extension not in _ENCODERS:
                 raise TypeError(f"it has a value of type {type(value).__name__}")
@@ -239,7 +255,9 @@ def card_features(
     for column, field in fields.items():
         feature = (given or {}).get(column)
         if field not in shapes:
-            features[field] = MEDIA_BY_EXTENSION[content_type(field)[0]]()
+            kind = MEDIA_BY_EXTENSION[content_type(field)[0]]
+            # Stored bytes are written as they are, so a `mode` or a `sampling_rate` has to be applied again.
+            features[field] = replace(feature, decode=True) if feature and type(feature) is kind else kind()
         else:
             features[field] = feature if isinstance(feature, datasets.ClassLabel) else to_feature(shapes[field])
     return datasets.Features({**features, **dict.fromkeys(ORIGIN_COLUMNS, datasets.Value("string"))})

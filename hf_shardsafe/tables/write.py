@@ -16,10 +16,11 @@ from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError, SchemaError, ShardSafeError, printable
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.hf.builder.options import cache_folder
-from hf_shardsafe.hf.dataset.decoders import is_untouched
+from hf_shardsafe.hf.dataset.decoders import decoders_in, retargeted
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import catalogs
 from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.tables.meeting import Meeting
@@ -27,6 +28,7 @@ from hf_shardsafe.tables.members import RowEncoder, card_features
 from hf_shardsafe.tables.output import OutputFolder, Written
 from hf_shardsafe.tables.parts import Part, drop_repeats, unify_names
 from hf_shardsafe.tables.spool import ShardSizing
+from hf_shardsafe.tables.stored_media import KeepStoredMedia
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -39,6 +41,8 @@ class Input:
     features: datasets.Features | None = None
     #: Names the data, if this rank's rows are a share that `write` has cut from it.
     divided: str = ""
+    #: The features of the shards behind a stream.
+    stored: Mapping[str, Any] | None = None
 
 
 def write(
@@ -129,14 +133,16 @@ def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input
     if world_size > 1 and spec.whole_split == UNSPLIT:
         spec = spec.split_again(rank, world_size)
         divided = f"{spec.node.signature()} of {[catalog.identity for catalog in catalogs(spec.node)]}"
-    stream = stream.derived(spec)
-    return Input(
-        stream.decode(False) if is_untouched(spec.node) and spec.features else stream, stream.features, divided
-    )
+    decoders = decoders_in(spec.node)
+    stored = {column: feature for decoder in decoders for column, feature in decoder.features.items()}
+    keep = KeepStoredMedia(skips=any(decoder.skips for decoder in decoders))
+    # Arrays stay arrays, as for tensors. As lists they would lose their type.
+    stream = stream.derived(spec, mapped(retargeted(spec.node, "tensors"), keep))
+    return Input(stream, stream.features, divided, stored)
 
 
 def _spooled(inputs: Mapping[str, Input], output: OutputFolder, rank: int | None) -> dict[str, Part]:
-    return {name: Part.of(one.rows, RowEncoder(one.features), output, rank) for name, one in inputs.items()}
+    return {name: Part.of(one.rows, RowEncoder(one.features, one.stored), output, rank) for name, one in inputs.items()}
 
 
 def write_alone(inputs: Mapping[str, Input], output: OutputFolder) -> Written:

@@ -103,6 +103,48 @@ def test_formats_and_undecoded_media_after_a_join(tmp_path):
     assert list(joined.with_format("arrow"))[1]["png"][0]["bytes"].as_py() == picture(1) + b"tail"
 
 
+@pytest.fixture(params=["table", "shards"])
+def with_masks(request, tmp_path):
+    """Four pictures, joined to masks and vectors. Both pictures of record 3 are broken."""
+
+    def file(number):
+        return picture(number) + b"tail" if number % 10 < 3 else picture(number)[:-30]
+
+    def members(n):
+        return [(f"{n}.mask.png", file(10 + n)), (f"{n}.npy", npy([n, 0.5]))]
+
+    dataset = load(write_shards(tmp_path, [4], members=lambda n: [(f"{n}.png", file(n))]))
+    other = load(write_shards(tmp_path / "other", [4], members=members)).decode(request.param == "shards")
+    if request.param == "table":
+        other = datasets.Dataset.from_list(list(other)).remove_columns("__url__")
+        other = other.cast_column("mask.png", datasets.Image())
+    return join(dataset, other)
+
+
+def test_a_join_decodes_only_what_is_used(with_masks):
+    sound = with_masks.filter(lambda row: row["npy"][0] < 3)
+    assert [row["mask.png"].tobytes() for row in sound] == [
+        Image.open(io.BytesIO(picture(10 + n))).tobytes() for n in range(3)
+    ]
+    assert list(with_masks.select_columns("npy")) == [{"npy": [n, 0.5]} for n in range(4)]
+    with pytest.raises(ShardSafeError, match=r"(key|record) '3'"):
+        list(with_masks.select_columns("mask.png"))
+
+
+def test_joined_media_keeps_its_bytes(with_masks, tmp_path):
+    stored = [picture(1) + b"tail", picture(11) + b"tail"]
+    three = with_masks.take(3)
+    hf_shardsafe.write(three.map(lambda row: {"cls": 0}), tmp_path / "out")
+    for rows in (list(three.decode(False)), list(load(tmp_path / "out" / "*.tar").decode(False))):
+        assert [rows[1][column]["bytes"] for column in ("png", "mask.png")] == stored
+    table = list(three.with_format("arrow"))[1]
+    assert [table[column][0]["bytes"].as_py() for column in ("png", "mask.png")] == stored
+    row = list(three.with_format("torch"))[1]
+    assert (row["npy"].tolist(), row["mask.png"].shape) == ([1, 0.5], row["png"].shape)
+    back = three.with_format("arrow").map(lambda table: table, batched=True, features=three.features).with_format(None)
+    assert isinstance(next(iter(back))["mask.png"], Image.Image)
+
+
 @pytest.mark.parametrize("remote", [False, True])
 def test_other_shards_in_any_order(uneven, hub, remote):
     order = np.random.default_rng(0).permutation(NAMED).tolist()

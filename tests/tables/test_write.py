@@ -86,6 +86,30 @@ def test_unchanged_pictures_keep_their_bytes(tmp_path, steps):
     assert members(tmp_path / "out").items() >= members(tmp_path / "in").items()
 
 
+def test_media_that_no_step_reads_is_not_decoded(tmp_path):
+    files = write_shards(tmp_path / "in", [3], members=lambda n: [(f"{n}.jpg", jpeg(n)[: -99 if n == 1 else None])])
+    write(load(files).map(lambda row: {"cls": 0}), tmp_path / "all")
+    assert members(tmp_path / "all").items() >= members(tmp_path / "in").items()
+    with pytest.warns(ShardSafeWarning, match="[Ss]kipp"):
+        write(load(files, on_error="skip"), tmp_path / "sound")
+    assert members(tmp_path / "sound") == {"0.jpg": jpeg(0), "2.jpg": jpeg(2)}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8"])
+@pytest.mark.parametrize("steps", [lambda ds: ds, lambda ds: ds.map(lambda row: {"cls": len(row["npy"])})])
+def test_arrays_keep_their_type(tmp_path, dtype, steps):
+    array = (np.arange(6).reshape(2, 3) * 1.1).astype(dtype)
+    write([{"npy": array}], tmp_path / "in")
+    write(steps(loaded(tmp_path / "in")), tmp_path / "out")
+    assert members(tmp_path / "out").items() >= members(tmp_path / "in").items()
+
+
+def test_the_card_keeps_a_mode(tmp_path):
+    dataset = load(write_shards(tmp_path / "in", [1], members=photos))
+    write(dataset.cast_column("jpg", datasets.Image(mode="L")), tmp_path / "out")
+    assert next(iter(loaded(tmp_path / "out")))["jpg"].mode == "L"
+
+
 def test_a_picture_changed_in_place_is_encoded_again(tmp_path):
     write(load(write_shards(tmp_path / "in", [1], members=photos)).map(paint), tmp_path / "out")
     assert next(iter(loaded(tmp_path / "out")))["jpg"].getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=3)
