@@ -116,6 +116,10 @@ class IndexedShards(Source, IndexedNode):
         """What these positions take of each shard."""
         return _spans(self.catalog.counts(session), self.catalog.ends(session), start, stop)
 
+    def indexes_of(self, positions: Integers) -> Integers:
+        """The indexes of the records at these positions of the catalog, without those that a subset leaves out."""
+        return positions
+
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
         """What a shuffle moves, and whether every shard can seek."""
         counts, seeking = self.catalog.counts(session), self.catalog.seeking(session)

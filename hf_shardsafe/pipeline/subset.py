@@ -102,13 +102,24 @@ class Subset(IndexedShards):
         return np.diff(self.selection.count_before(self.catalog.ends(session)), prepend=0)
 
     def spans(self, session: Session, start: int, stop: int) -> Iterator[ShardSpan]:
-        """One for each run of neighbours."""
-        for indexes in _chunks(start, min(stop, self.selection.total)):
-            positions = self.selection.positions(indexes)
-            breaks = np.flatnonzero(np.diff(positions) > 1)
-            firsts, lasts = positions[np.append(0, breaks + 1)], positions[np.append(breaks, -1)]
-            for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
-                yield from super().spans(session, first, last + 1)
+        """From the first chosen record of each shard to its last. `chosen_in` says which of those are read."""
+        stop = min(stop, self.selection.total)
+        if start >= stop:
+            return
+        first, last = self.selection.positions(np.array([start, stop - 1])).tolist()
+        for span in super().spans(session, first, last + 1):
+            if len(chosen := self.chosen_in(session, span)):
+                yield span._replace(first=int(chosen[0]), stop=int(chosen[-1]) + 1)
+
+    def chosen_in(self, session: Session, span: ShardSpan) -> Integers:
+        """The numbers in their shard of the span's chosen records."""
+        base = int(self.catalog.ends(session)[span.number]) - span.total
+        start, stop = self.selection.count_before(np.array([span.first, span.stop]) + base).tolist()
+        return self.selection.positions(np.arange(start, stop)) - base
+
+    def indexes_of(self, positions: Integers) -> Integers:
+        before = self.selection.count_before(positions)
+        return before[self.selection.count_before(positions + 1) > before]
 
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
         counts, seeking = self.counts(session), self.catalog.seeking(session)

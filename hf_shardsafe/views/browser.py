@@ -99,7 +99,7 @@ class _Rows:
         for number, count in enumerate(catalog.counts(session).tolist()):
             for page in range(len(entry.page_ends) if (entry := catalog.entry(session, number)).marked else 0):
                 hits = np.flatnonzero(catalog.page(session, number, page).key_checksums == mark)
-                yield from (hits + first + page * PAGE_RECORDS).tolist()
+                yield from source.indexes_of(hits + first + page * PAGE_RECORDS).tolist()
             first += count
 
 

@@ -79,17 +79,20 @@ class Explanation:
 
 
 def _bytes(context: Context, extent: Extent, exact: bool) -> int:
-    catalog, shard, first, stop, total = extent
+    catalog, shard, first, stop, total, chosen = extent
     known = catalog.known.entries.get(shard)
     size = catalog.shards[shard].size or (known.size if known else catalog.typical_size)
     if exact and catalog.has_offsets(shard) and not catalog.entry(context.session, shard).compression:
+        if chosen is not None:
+            found = catalog.extents(context.session, shard, chosen)
+            return int((found.stops - found.starts).sum())
         start, end = (
             size if at == total else at and catalog.locate(context.session, shard, at)[0] for at in (first, stop)
         )
         return end - start
     if catalog.compressed:  # what comes before a part has to be inflated too
         return size if catalog.known.level == "bytes" else size * stop // total
-    return size * (stop - first) // total
+    return size * (stop - first if chosen is None else len(chosen)) // total
 
 
 def _planned(line: Node, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:

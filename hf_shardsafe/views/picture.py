@@ -35,13 +35,14 @@ class Picture:
 
     def add(self, rank: int, extents: Iterable[Extent]) -> None:
         row = self._cover[rank // self._band]
-        for catalog, shard, first, stop, total in extents:
+        for catalog, shard, first, stop, total, chosen in extents:
             number = self._first_shard[catalog] + shard
             left, right = self._edges[number : number + 2]
             start, end = (min(left + (right - left) * at / total, _CELLS) for at in (first, stop))
-            row[int(start) : int(end)] += 1
-            row[int(start)] -= start % 1
-            row[int(end)] += end % 1
+            share = 1 if chosen is None else len(chosen) / (stop - first)
+            row[int(start) : int(end)] += share
+            row[int(start)] -= share * (start % 1)
+            row[int(end)] += share * (end % 1)
 
     def _rows(self, height: int) -> Iterable[str]:
         darkest = max(min(float(self._cover.max()), 1.0), 1e-12)

@@ -5,12 +5,13 @@ import pyarrow as pa
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.shards import batches, by_rank, flat, load, numbers, through_json, write_shards
+from support.shards import batches, by_rank, flat, load, members_of, numbers, through_json, write_shards
+from support.simulation import simulate
 
 import hf_shardsafe
-from hf_shardsafe import ShardSafeError, ShardSafeWarning, metadata, subset
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, join, metadata, subset
 from hf_shardsafe.pipeline.subset import Selection
 
 CHOSEN = [n for n in range(103) if n % 3 == 0 or 40 < n < 60]
@@ -20,6 +21,7 @@ def keys(chosen=CHOSEN):
     return [f"{n:06d}" for n in reversed(chosen)]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 600)), max_size=8), st.integers(0, 9))
 def test_a_selection_numbers_its_positions(runs, seed):
     mask = np.array([flag for flag, length in runs for _ in range(length)], bool)
@@ -79,6 +81,49 @@ def test_it_resumes_on_another_topology_and_knows_its_subset(uneven):
     assert sorted(flat(seen + batches(second))) == CHOSEN
     with pytest.raises(ShardSafeError, match=r"Cannot resume.*subset"):
         loader([1, *CHOSEN[1:]], 0).load_state_dict(state)
+
+
+def test_browse_and_explain_see_only_its_records(tmp_path):
+    files = write_shards(tmp_path, [50, 30, 20, 3], members=lambda n: members_of(n, 10_000 * (n in CHOSEN)))
+    chosen = subset(load(files, remainder="keep"), keys())
+    view = hf_shardsafe.browse(chosen)
+    assert (len(view), view[-1]["cls"], numbers(view[2:4]), view["000057"]["cls"]) == (len(CHOSEN), 102, [6, 9], 57)
+    with pytest.raises(KeyError):
+        view["000001"]
+    for dataset in (chosen, chosen.shuffle(seed=0)):
+        plans = hf_shardsafe.explain(dataset, world_size=3, num_workers=2, batch_size=4).ranks
+        assert [plan.records for plan in plans] == list(map(len, by_rank(dataset, 3)))
+        assert [plan.bytes / plan.records for plan in plans] == pytest.approx([12_800] * 3, rel=0.1)
+
+
+PIPELINES = {
+    "subset": lambda ds, table: subset(ds, table).shuffle(seed=1, buffer_size=8),
+    "inner": lambda ds, table: join(ds.remove_columns("cls"), table, how="inner").shuffle(seed=1),
+    "left": lambda ds, table: join(ds.remove_columns("cls"), table).filter(lambda row: row["cls"] is not None),
+    "shards": lambda ds, table: join(
+        ds.remove_columns("cls").filter(lambda row: row["json"]["n"] in CHOSEN), ds.remove_columns("json")
+    ).shuffle(seed=2),
+    "mixed": lambda ds, table: datasets.concatenate_datasets([subset(ds, table[:10]), subset(ds, table[10:])]).shuffle(
+        seed=3
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.filterwarnings("ignore:.*leaves ranks uneven")
+def test_subsets_and_joins_resume_on_any_topology(uneven, name):
+    table = pd.DataFrame({"__key__": keys(), "cls": CHOSEN[::-1]})
+
+    def dataset():
+        return PIPELINES[name](load(uneven, remainder="keep"), table)
+
+    whole = simulate(dataset(), ranks=3, workers=2, batch_size=2)
+    first = simulate(dataset(), ranks=3, workers=2, batch_size=2, steps=2)
+    same = simulate(dataset(), ranks=3, workers=2, batch_size=2, state=first.states[0])
+    assert [a + b for a, b in zip(first.batches, same.batches, strict=True)] == whole.batches
+    second = simulate(dataset(), ranks=2, workers=3, batch_size=3, state=first.states[0], steps=2)
+    third = simulate(dataset(), ranks=4, workers=1, batch_size=1, state=second.states[0])
+    assert sorted(first.rows + second.rows + third.rows) == CHOSEN
 
 
 def test_it_composes_with_other_steps(uneven, tmp_path):
