@@ -10,20 +10,23 @@ from weakref import WeakSet
 from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
-from hf_shardsafe.distributed.job import UNSPLIT
+from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
 from hf_shardsafe.errors import JobError, ShardSafeError, warn
 from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, reader_refusal
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
 from hf_shardsafe.hf.ranks import send_pending
-from hf_shardsafe.integrations.hooks import callers
+from hf_shardsafe.integrations.hooks import accelerate_loaders, callers
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.state import State
+from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.position import Consumer, Position, dump_position
 from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.preview import dataset_html
 
 #: Libraries hold back ranks and workers beyond `num_shards`, and this dataset divides any number of ways.
@@ -54,10 +57,19 @@ class _Pass:
         return replace(self._start, position=dump_position(self._unread()), finished=self.finished)
 
 
+def _refuse_second_split(spec: DatasetSpec) -> None:
+    if spec.whole_split != UNSPLIT:
+        raise JobError(
+            "This dataset is already split among the ranks, and Accelerate is about to divide one rank's part "
+            "again, which would lose the rest. Give Accelerate and Trainer the whole dataset."
+        )
+
+
 class Iteration(compat.IterableDataset):
     def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
         self._spec = spec
         self._epoch_was_set = False
+        self._is_split_by_accelerate = False
         self._to_resume: tuple[SavedPosition, Node] | None = None
         self._latest_pass: _Pass | None = None
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
@@ -127,17 +139,36 @@ class Iteration(compat.IterableDataset):
         Example:
             >>> ds.set_epoch(ds.epoch + 1)
         """
-        spec = self._spec
         send_pending()
-        if job.live().world_size > 1 and callers.accelerate_divides():
-            if spec.whole_split != UNSPLIT:
-                raise JobError(
-                    "This dataset is already split among the ranks, and Accelerate is about to divide one rank's part "
-                    "again, which would lose the rest. Give Accelerate and Trainer the whole dataset."
-                )
-            confirm_same_data(spec.node)
+        self._check_dividing_wrapper()
+        if (loader := accelerate_loaders.loader_reading(self)) is not None:
+            if accelerate_loaders.is_dispatcher(loader):
+                accelerate_loaders.mend_dispatcher(loader)
+            elif not self._spec.node.is_endless:
+                accelerate_loaders.mend_gathering(loader, self._row_counts())
         self._epoch_was_set = True
         super().set_epoch(epoch)
+
+    def _check_dividing_wrapper(self) -> None:
+        if job.live().world_size > 1 and callers.dividing_wrapper() is not None:
+            _refuse_second_split(self._spec)
+            confirm_same_data(self._spec.node)
+
+    def _split_for_accelerate(self, part: RankInfo) -> DatasetSpec:
+        """Among the data-parallel ranks, so under tensor parallelism there are fewer parts than processes."""
+        _refuse_second_split(self._spec)
+        confirm_same_data(self._spec.node)
+        return self._spec.split_again(*part)
+
+    def _row_counts(self) -> accelerate_loaders.RowCounts:
+        spec = self._spec
+        counts = accelerate_loaders.RowCounts(spec.split.world_size, spec.remainder, spec.node.is_indexed)
+        if not spec.is_counted:
+            return counts
+        with Session() as session:
+            batchings = [step for step in spec.node.walk() if isinstance(step, Batch) and not step.drops_short_chunk]
+            has_short_row = any(step.is_indexed and step.child.length(session) % step.size for step in batchings)
+            return replace(counts, total=spec.node.length(session), has_short_row=has_short_row)
 
     def take_epoch_of(self, other: Iteration) -> None:
         self._epoch_was_set = other._epoch_was_set
@@ -182,10 +213,22 @@ class Iteration(compat.IterableDataset):
             if saved.epoch > self.epoch:
                 warn(f"The loaded state is for epoch {saved.epoch}, but set_epoch({self.epoch}) was called: not used.")
             elif saved.epoch == self.epoch:
-                if saved.reader not in (None, reader):
+                if saved.reader is None:
+                    saved = replace(saved, last_batch=self._last_batch_to_pad())
+                elif saved.reader != reader:
                     raise reader_refusal(saved.reader, reader)
                 return replace(saved, reader=reader), node.with_seeds(saved.seeds)
-        return SavedPosition(self.epoch, self._spec.node.seeds(), reader), self._spec.node
+        start = SavedPosition(self.epoch, self._spec.node.seeds(), reader, last_batch=self._last_batch_to_pad())
+        return start, self._spec.node
+
+    def _last_batch_to_pad(self) -> int:
+        """The size of every rank's last batch, where the padding has to stand last for `gather_for_metrics`."""
+        spec = self._spec
+        if not (self._is_split_by_accelerate and spec.is_counted and spec.remainder == "pad"):
+            return 0
+        with Session() as session:
+            total = spec.node.length(session)
+        return total and last_batch_size(total, spec.split.world_size, callers.torch_batch_size() or 1)
 
     def _mention_uneven(self) -> None:
         spec = self._spec
@@ -206,14 +249,26 @@ class Iteration(compat.IterableDataset):
 
     def _consumer(self) -> Consumer:
         spec, worker = self._spec, job.worker()
-        batch_size = (spec.batch_size or callers.torch_batch_size() or 1) if worker.num_workers > 1 else 1
+        batch_size = self._batch_size() if worker.num_workers > 1 else 1
         return Consumer(*spec.split, worker.id, worker.num_workers, batch_size, spec.remainder)
+
+    def _batch_size(self) -> int:
+        """Each worker gets whole batches of this size, so that only the last of all is short."""
+        stated, seen = self._spec.batch_size, callers.torch_batch_size()
+        if seen and (ranks := getattr(callers.dividing_wrapper(), "num_processes", 0)):
+            return seen * ranks  # an IterableDatasetShard takes a batch for each rank at a time
+        saved_reader = self._to_resume and self._to_resume[0].reader
+        continues_as_stated = saved_reader and saved_reader["batch_size"] == stated
+        if seen and self._is_split_by_accelerate and not continues_as_stated:
+            return seen
+        return stated or seen or 1
 
     def _rows(self, output_format: OutputFormat) -> Iterator[Row]:
         spec = self._spec
         send_pending()
         if spec.whole_split.world_size == job.live().world_size > 1:
             confirm_same_data(spec.node)
+        self._check_dividing_wrapper()
         self._mention_uneven()
         consumer = self._consumer()
         start, node = self._start(consumer)

@@ -18,6 +18,8 @@ from hf_shardsafe.pipeline.indexed_streaming import UnreadIndexes, after
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.position import Consumer, Position, damaged_state, expect, load_position
 from hf_shardsafe.pipeline.version_1 import migrated
+from hf_shardsafe.plan.padding_last import padded_last
+from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context
 
 _FIELDS = {1: ("epoch", "reader", "position"), 2: ("epoch", "world_size", "readers")}
@@ -52,6 +54,8 @@ class SavedPosition:
     finished: bool = False
     #: The state version that began the epoch.
     rules: int = state.STATE_VERSION
+    #: If set, the epoch is split as in `plan.padding_last`, for last batches of this size.
+    last_batch: int = 0
 
     def stored(self, spec: DatasetSpec, node: Node) -> State:
         return {
@@ -93,6 +97,10 @@ class SavedPosition:
             return load_position(self.position)
         if isinstance(self.position, list):
             return migrated(node, context, consumer, self.position)
+        if self.last_batch:
+            topology = Topology(consumer.world_size, consumer.num_workers, consumer.batch_size, "pad")
+            reads = padded_last(node.length(context.session), topology, self.last_batch, consumer.rank, consumer.worker)
+            return UnreadIndexes(after(reads, self.position or 0))
         start = node.streamer.start(context, consumer)
         if start is None or not self.position:
             return start

@@ -18,6 +18,7 @@ from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.row_methods import Names, RowMethods, column_list
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.unknown_methods import guard_unknown_methods
+from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.pipeline.batch import Batch, BatchByColumn
 from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.optimize.shuffling import shuffled
@@ -137,7 +138,12 @@ class StreamingDataset(RowMethods):
         Example:
             >>> first_tenth = ds.shard(10, 0)
         """
-        if checked_split(index, num_shards) == job.live():
+        part = checked_split(index, num_shards)
+        if callers.accelerate_is_preparing():
+            share = self.derived(self._split_for_accelerate(part))
+            share._is_split_by_accelerate = True
+            return share
+        if part == job.live():
             return self.derived(self._spec.split_again(index, num_shards))
         spec = self._spec.bound()
         return self.derived(spec, sharded(spec.node, int(num_shards), int(index)))

@@ -1,6 +1,7 @@
 """What other libraries do to a dataset without telling it, read off the call stack.
 
-Each of these closes a way to lose records silently for which the library offers no hook.
+Each of these closes a way to lose records silently for which the library offers nothing better, and is tested
+against the library itself. Where Accelerate has an interface, `accelerate_loaders` uses that.
 """
 
 from __future__ import annotations
@@ -9,10 +10,17 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-_DEPTH = 12
+_DEPTH = 24
+
+#: Classes that divide what they read among the ranks, by their modules.
+_DIVIDERS = {
+    "accelerate.data_loader": ("DataLoaderDispatcher", "IterableDatasetShard"),
+    "transformers.trainer_pt_utils": ("IterableDatasetShard",),
+}
 
 
-def _frames(module: str) -> Iterator[FrameType]:
+def _frames(module: str = "") -> Iterator[FrameType]:
+    """The nearest callers, in modules whose name contains `module`."""
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_DEPTH):
         if frame is None:
@@ -22,18 +30,42 @@ def _frames(module: str) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_calling(module: str, function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in _frames(module))
+
+
 def torch_batch_size() -> int | None:
-    """The batch size of the torch DataLoader that is asking for a row."""
+    """The batch size of the torch DataLoader that is asking for a row. `get_worker_info()` does not have it."""
     for frame in _frames("torch.utils.data._utils.fetch"):
         if isinstance(indexes := frame.f_locals.get("possibly_batched_index"), list):
             return len(indexes) or None
     return None
 
 
-def accelerate_divides() -> bool:
-    """Whether the caller is an Accelerate wrapper that will divide this dataset's rows among the ranks."""
-    callers = (type(frame.f_locals.get("self")).__name__ for frame in _frames("accelerate.data_loader"))
-    return any(name in ("DataLoaderDispatcher", "IterableDatasetShard") for name in callers)
+def dividing_wrapper() -> object | None:
+    """The caller that will divide this dataset's rows among the ranks, if there is one. It may be of a subclass."""
+    dividers = tuple(
+        getattr(sys.modules[module], name)
+        for module, names in _DIVIDERS.items()
+        for name in names
+        if hasattr(sys.modules.get(module), name)
+    )
+    for frame in _frames() if dividers else ():
+        if frame.f_code.co_name in ("__iter__", "set_epoch"):
+            caller: object = frame.f_locals.get("self")
+            if isinstance(caller, dividers):
+                return caller
+    return None
+
+
+def accelerate_is_preparing() -> bool:
+    """Then `shard()` is the split among the data-parallel ranks. Its arguments alone could be a user's."""
+    return _is_calling("accelerate.data_loader", "prepare_data_loader")
+
+
+def trainer_is_evaluating() -> bool:
+    """It reads its training and evaluation sets through loaders that look the same."""
+    return _is_calling("transformers.trainer", "evaluation_loop")
 
 
 def lightning_is_calling() -> bool:

@@ -1,0 +1,143 @@
+"""Keeping the loaders that Accelerate has prepared from losing or repeating records.
+
+Each such loader registers with `GradientState` and then calls the dataset's `set_epoch`, at the start of every pass.
+That is the moment to look at it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hf_shardsafe.errors import warn
+from hf_shardsafe.integrations.hooks import gather_guard
+from hf_shardsafe.plan.padding_last import last_batch_size, records_in_last_step
+from hf_shardsafe.plan.schedule import Remainder
+
+_KEEP_ALL_ROWS = -1  # as a loader's `remainder`, which is how many rows of the last step `gather_for_metrics` keeps
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """What is known ahead of a dataset's rows."""
+
+    world_size: int
+    remainder: Remainder
+    #: Whether the split goes by record. Then skipped records are replaced under "pad", and the ranks stay level.
+    is_indexed: bool
+    #: On all ranks together, without padding. None if they cannot be counted ahead.
+    total: int | None = None
+    #: Whether the rows are batches from `ds.batch()`, and one of them is short.
+    has_short_row: bool = False
+
+    @property
+    def are_level(self) -> bool:
+        """Whether every rank gets the same number."""
+        if self.world_size == 1:
+            return True
+        if self.total is None:
+            return self.is_indexed and self.remainder == "pad"
+        return self.remainder != "keep" or not self.total % self.world_size
+
+
+def loader_reading(dataset: object) -> Any:
+    """The prepared loader that is in a pass over `dataset`, or None."""
+    if (module := sys.modules.get("accelerate.data_loader")) is None:
+        return None
+    loader = module.GradientState().active_dataloader
+    source = getattr(loader, "dataset", None)
+    if isinstance(source, module.IterableDatasetShard):
+        source = source.dataset
+    is_prepared = isinstance(loader, module.DataLoaderShard | module.DataLoaderDispatcher)
+    return loader if is_prepared and source is dataset else None
+
+
+def is_dispatcher(loader: object) -> bool:
+    """Whether rank 0 reads for all."""
+    return isinstance(loader, sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
+
+
+def mend_dispatcher(loader: Any) -> None:
+    """It drops rows from a step that they do not divide evenly, unless that is the last."""
+    if loader.num_workers < 2 or not loader.batch_size or loader.drop_last or loader.state.num_processes == 1:
+        return
+    if hasattr(type(loader), "_fetch_batches"):
+        loader._fetch_batches = _WholeBatchFetcher(loader)
+    else:
+        warn("This release of Accelerate may drop rows of each worker's last batch. Use dispatch_batches=False.")
+
+
+class _WholeBatchFetcher:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._source: Iterator[Any] | None = None
+        self._batches: Iterator[Any] = iter(())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._loader,)
+
+    def __call__(self, source: Iterator[Any]) -> Any:
+        if source is not self._source:
+            self._source, self._batches = source, _whole_batches(source, self._loader.batch_size)
+        fetched = type(self._loader)._fetch_batches(self._loader, self._batches)
+        if getattr(self._loader, "_stop_iteration", False):
+            self._source, self._batches = None, iter(())  # persistent workers come back as the same iterator
+        return fetched
+
+
+def _whole_batches(batches: Iterator[Any], size: int) -> Iterator[Any]:
+    """Where counts are unknown, each worker ends with a short batch. These are held back, joined and cut again."""
+    from accelerate.utils import concatenate, find_batch_size, slice_tensors
+
+    short = []
+    for batch in batches:
+        if find_batch_size(batch) < size:
+            short.append(batch)
+        else:
+            yield batch
+    if len(short) < 2:
+        yield from short
+        return
+    try:
+        joined = concatenate(short)
+    except RuntimeError:
+        warn(
+            f"The workers' last {len(short)} batches are short, and differ in shape. Accelerate drops the rows of "
+            "each that do not divide among the ranks. Use dispatch_batches=False, or at most one worker."
+        )
+        yield from short
+        return
+    for start in range(0, find_batch_size(joined), size):
+        yield slice_tensors(joined, slice(start, start + size))
+
+
+def mend_gathering(loader: Any, rows: RowCounts) -> None:
+    """Tell `gather_for_metrics` how many rows of the last step are records, or see that it refuses.
+
+    By itself, it takes one rank's length for the whole dataset's, and cuts off records.
+    """
+    module = sys.modules["accelerate.data_loader"]
+    processes = module.PartialState().num_processes
+    if processes == 1:
+        return
+    loader.remainder = _KEEP_ALL_ROWS
+    total, repeats = rows.total, "may end with repeated records, which it cannot tell from the others"
+
+    if isinstance(wrapper := loader.dataset, module.IterableDatasetShard):  # which pads the last step by itself
+        if total is None or wrapper.num_processes != processes:
+            gather_guard.warn_at_gather(loader, repeats)
+        elif not loader.drop_last:
+            loader.remainder = total % (loader.batch_size * processes)
+    elif not rows.are_level or (rows.has_short_row and not loader.batch_size):
+        gather_guard.refuse_gather(loader, is_counted=total is not None)
+    elif total is None:
+        gather_guard.warn_at_gather(loader, repeats)
+    elif rows.remainder == "pad" and total % rows.world_size:
+        if not loader.batch_size or rows.world_size != processes:
+            gather_guard.warn_at_gather(loader, f"ends with {-total % rows.world_size} repeated row(s)")
+            return
+        last_batch = last_batch_size(total, processes, loader.batch_size)
+        if not loader.drop_last or last_batch == loader.batch_size:
+            loader.remainder = records_in_last_step(total, processes, last_batch)
