@@ -1,5 +1,6 @@
 """Running real processes under a timeout."""
 
+import json
 import os
 import signal
 import socket
@@ -55,3 +56,14 @@ def torchrun(ranks, *arguments, restarts=0, **options):
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     launcher = ["-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
     return python(*launcher, *arguments, **options)
+
+
+def outcomes_of(folder, ranks):
+    """A function that gives each rank's "value", "error" or "warnings" for a scenario of tests/jobs/scenarios.py."""
+    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+
+    def outcomes(name, part="value"):
+        assert part != "value" or not [rank[name]["error"] for rank in results if "error" in rank[name]]
+        return [rank[name].get(part) for rank in results]
+
+    return outcomes

@@ -53,7 +53,7 @@ def dividing_wrapper() -> object | None:
     for frame in _frames() if dividers else ():
         if frame.f_code.co_name in ("__iter__", "set_epoch"):
             caller: object = frame.f_locals.get("self")
-            if isinstance(caller, dividers):
+            if issubclass(type(caller), dividers):
                 return caller
     return None
 

@@ -1,0 +1,70 @@
+"""The evaluations that tests/jobs/evaluation.py runs on four ranks, over shards of 27 and 26 records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Case:
+    dispatch: bool | None
+    batch_size: int = 5
+    workers: int = 0
+    records: int = 53
+    keeps: Callable[[int], bool] | None = None
+    #: With another seed on each rank.
+    shuffled: bool = False
+    options: dict = field(default_factory=dict)
+    #: For Accelerate's DataLoaderConfiguration, or for TrainingArguments.
+    config: dict = field(default_factory=dict)
+    mixin: bool = False
+    refused_for: str = ""
+
+    @property
+    def expected(self):
+        return [number for number in range(self.records) if not self.keeps or self.keeps(number)]
+
+
+def lopsided(number):
+    return number < 20 or number % 7 == 0
+
+
+def first_three(number):
+    return number < 3
+
+
+KEEP, NO_INDEX = {"remainder": "keep"}, {"index": "off"}
+
+ACCELERATE = {
+    "own share": Case(False),
+    "own share, workers": Case(False, workers=2),
+    "own share, no padding": Case(False, batch_size=8, records=52),
+    "own share, whole batches": Case(False, batch_size=7),
+    "own share, last batch of one": Case(False, batch_size=13),
+    "own share, fewer records than ranks": Case(False, records=2),
+    "own share, a seed for each rank": Case(False, shuffled=True),
+    "own share, another stated batch size": Case(False, workers=2, options={"batch_size": 3}),
+    "own share, stateful": Case(False, workers=1, config={"use_stateful_dataloader": True}),
+    "own share, keep that divides": Case(False, records=52, options=KEEP),
+    "own share, keep": Case(False, options=KEEP, refused_for='remainder="keep"'),
+    "own share, filter": Case(False, keeps=lopsided, refused_for="filter()"),
+    "own share, no index": Case(False, options=NO_INDEX, refused_for="no index"),
+    "split batches": Case(False, batch_size=8, workers=2, config={"split_batches": True}),
+    "dispatch": Case(None),
+    "dispatch, workers": Case(None, workers=2),
+    "dispatch, keep": Case(None, options=KEEP),
+    "dispatch, filter and workers": Case(None, batch_size=3, workers=2, keeps=lambda number: number % 4 or number > 23),
+    "dispatch, lopsided filter and workers": Case(None, batch_size=2, workers=2, keeps=lambda n: n < 3 or n > 26),
+}
+TRAINER = {
+    "own share": Case(False),
+    "dispatch": Case(None),
+    "own share, filter": Case(False, keeps=lopsided, refused_for="TrainerMixin"),
+    "mixin, own share": Case(False, mixin=True),
+    "mixin, own share, filter and workers": Case(False, workers=2, keeps=lopsided, mixin=True),
+    "mixin, own share, empty ranks": Case(False, keeps=first_three, mixin=True),
+    "mixin, own share, keep": Case(False, batch_size=1, records=9, options=KEEP, mixin=True),
+    "mixin, own share, no index": Case(False, options=NO_INDEX, mixin=True),
+    "mixin, own share, by batch": Case(False, keeps=lopsided, config={"batch_eval_metrics": True}, mixin=True),
+    "mixin, dispatch": Case(None, mixin=True),
+    "mixin, dispatch, filter": Case(None, keeps=lopsided, mixin=True),
+}
