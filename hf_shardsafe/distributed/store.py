@@ -7,7 +7,7 @@ it cannot hang a job in which only some ranks take part.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -18,6 +18,7 @@ from hf_shardsafe.errors import JobError
 T = TypeVar("T")
 
 _LONGEST_VALUE = 4 << 20
+_KEYS_IN_A_REQUEST = 256
 
 
 class Store(Protocol):
@@ -26,6 +27,8 @@ class Store(Protocol):
     def set(self, key: str, value: bytes, /) -> None: ...
 
     def get(self, key: str, /) -> bytes: ...
+
+    def multi_get(self, keys: list[str], /) -> list[bytes]: ...
 
     def add(self, key: str, amount: int, /) -> int:
         """Returns the sum. A key that is not there counts as 0."""
@@ -87,8 +90,24 @@ class JobStore:
         if not self.has(name):
             return None
         with _reaching():
-            count, _, first = self.store.get(self._key(name)).partition(b":")
-            rest = [self.store.get(self._key(f"{name}+{number}")) for number in range(1, int(count))]
+            return self._whole(name, self.store.get(self._key(name)))
+
+    def peek_many(self, names: Sequence[str]) -> list[bytes | None]:
+        """In few requests, as long as the values are there."""
+        values: list[bytes | None] = []
+        for at in range(0, len(names), _KEYS_IN_A_REQUEST):
+            some = names[at : at + _KEYS_IN_A_REQUEST]
+            keys = list(map(self._key, some))
+            with _reaching():
+                if self.store.check(keys):
+                    values += map(self._whole, some, self.store.multi_get(keys))
+                else:
+                    values += map(self.peek, some)
+        return values
+
+    def _whole(self, name: object, first_piece: bytes) -> bytes:
+        count, _, first = first_piece.partition(b":")
+        rest = [self.store.get(self._key(f"{name}+{number}")) for number in range(1, int(count))]
         return b"".join([first, *rest])
 
     def wait(self, name: object, seconds: float) -> bytes | None:

@@ -45,6 +45,24 @@ class StepReport(NamedTuple):
         return not self.rows
 
 
+class _StoredReport(NamedTuple):
+    """A report whose progress is still text."""
+
+    step: int
+    rows: int
+    left_out: int
+    progress: str
+
+    def dump(self) -> bytes:
+        return f"{self.step} {self.rows} {self.left_out}\n{self.progress}".encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> _StoredReport:
+        head, _, progress = data.decode().partition("\n")
+        step, rows, left_out = map(int, head.split())
+        return cls(step, rows, left_out, progress)
+
+
 class Verdict(NamedTuple):
     """What to do. "step": go on. "again": take up new positions, and meet again. "end": the epoch is over."""
 
@@ -130,6 +148,10 @@ class StepBarrier:
     # A round.
 
     def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        self.arrive(report, decide)
+        return self.await_verdict(report.step)
+
+    def arrive(self, report: StepReport, decide: Decide) -> None:
         if not self._round:
             self._check_start()
         self._latest = [*(one for one in self._latest[-2:] if one.step < report.step), report]
@@ -142,7 +164,9 @@ class StepBarrier:
             )
             if arrived == self.present:
                 self._announce(decide(exhausted, lambda: self._reports(report.step)))
-        verdict, progress = self._await_verdict(report.step), None
+
+    def await_verdict(self, step: int) -> tuple[Verdict, RankProgress | None]:
+        verdict, progress = self._read_verdict(step), None
         if verdict.outcome == "again":
             self._moved_slots.add(slot := self._round % self._steps_kept)
             progress = self._moved_to_me(slot)
@@ -185,7 +209,7 @@ class StepBarrier:
         said = {name: value for name, value in verdict._asdict().items() if value != Verdict._field_defaults[name]}
         self._store.settle(f"verdict/{round_number}", json.dumps(said))
 
-    def _await_verdict(self, step: int) -> Verdict:
+    def _read_verdict(self, step: int) -> Verdict:
         name, seconds = f"verdict/{self._round}", self._channel.seconds
         if not self._round:  # a rank that holds other data will never come, and says so elsewhere
 
@@ -225,29 +249,25 @@ class StepBarrier:
             if worker not in self._dumped or self._dumped[worker][0] is not position:  # only one changes in a step
                 self._dumped[worker] = position, dump_position(position)
             workers.append(self._dumped[worker][1])
-        return f"{report.step} {report.rows} {report.left_out}\n{report.progress.dump(workers)}".encode()
+        return _StoredReport(report.step, report.rows, report.left_out, report.progress.dump(workers)).dump()
 
-    def _stored_report(self, rank: int, step: int) -> tuple[int, int, str] | None:
-        """The rows, those left out, and the progress as text."""
-        stored = self._store.peek(f"report/{step % self._steps_kept}/{rank}") or b"-1 0 0"
-        head, _, text = stored.decode().partition("\n")
-        its_step, rows, left_out = map(int, head.split())
-        return (rows, left_out, text) if its_step == step else None
+    def _stored_reports(self, step: int) -> dict[int, _StoredReport]:
+        names = [f"report/{step % self._steps_kept}/{rank}" for rank in range(self._me.world_size)]
+        stored = {rank: _StoredReport.parse(data) for rank, data in enumerate(self._store.peek_many(names)) if data}
+        return {rank: report for rank, report in stored.items() if report.step == step}
 
     def _reports(self, step: int) -> dict[int, StepReport]:
-        reports = {}
-        for rank in range(self._me.world_size):
-            if stored := self._stored_report(rank, step):
-                rows, left_out, text = stored
-                reports[rank] = StepReport(step, RankProgress.load(text), rows, left_out)
-        return reports
+        return {
+            rank: StepReport(step, RankProgress.load(stored.progress), stored.rows, stored.left_out)
+            for rank, stored in self._stored_reports(step).items()
+        }
 
     def ranks_at(self, report: StepReport) -> RankTexts:
         if report.step not in self._copied:
-            texts = []
+            stored, texts = self._stored_reports(report.step), []
             for rank in range(self._me.world_size):
-                if stored := self._stored_report(rank, report.step):
-                    texts.append(stored[-1])
+                if rank in stored:
+                    texts.append(stored[rank].progress)
                 elif self._store.has(f"gone/{rank}"):
                     texts.append(RankProgress((None,) * len(report.progress.positions)).dump())
                 else:
@@ -297,6 +317,7 @@ class StepBarrier:
         return [
             *(f"report/{slot}/{rank}" for slot in {*self._report_slots, *range(_STEPS_KEPT)} for rank in ranks),
             *(f"moved/{slot}/{rank}" for slot in self._moved_slots for rank in ranks),
-            *(f"{kind}/{rank}" for kind in ("gone", "claim") for rank in ranks),
+            *(f"gone/{rank}" for rank in ranks if self._farewells),
+            *(f"claim/{rank}" for rank in ranks if self.has_replicas),
             *(f"{kind}/{number}" for kind in ("verdict", "count") for number in rounds),
         ]

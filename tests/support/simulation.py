@@ -33,6 +33,9 @@ class DictStore:
             self.bytes_read += len(self.values[key])
             return self.values[key]
 
+    def multi_get(self, keys):
+        return list(map(self.get, keys))
+
     def add(self, key, amount):
         with self._changed:
             self.set(key, b"%d" % (int(self.values.get(key, 0)) + amount))
