@@ -21,6 +21,7 @@ SECTIONS = [
     "memory",
     "shuffling",
     "planning",
+    "agreement",
     "remote",
     "tfrecords",
 ]
