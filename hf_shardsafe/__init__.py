@@ -18,6 +18,7 @@ __all__ = [
     "TFRecord",
     "WebDataset",
     "browse",
+    "bucket_batches",
     "explain",
     "join",
     "load_dataset",
@@ -35,6 +36,7 @@ _HOMES = {
     "TrainerMixin": "integrations.trainer",
     "WebDataset": "hf.builder.webdataset",
     "browse": "views.browser",
+    "bucket_batches": "hf.dataset.bucket_batches",
     "explain": "views.explanation",
     "join": "tables.join",
     "load_dataset": "hf.registration",
@@ -49,6 +51,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from hf_shardsafe.hf.builder.tfrecord import TFRecord
     from hf_shardsafe.hf.builder.webdataset import WebDataset
+    from hf_shardsafe.hf.dataset.bucket_batches import bucket_batches
     from hf_shardsafe.hf.dataset.token_blocks import token_blocks
     from hf_shardsafe.hf.registration import load_dataset, register, unregister
     from hf_shardsafe.integrations.loader import DataLoader as DataLoader
