@@ -10,11 +10,14 @@ export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test lint test-newest test-older benchmark
+.PHONY: demo demo-elastic test lint test-newest test-older benchmark
 .PRECIOUS: .venv/with-% .venv-datasets-%/ready
 
 demo: .venv/with-demo
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
+
+demo-elastic: .venv/with-demo
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python examples/elastic.py
 
 test: lint test-newest test-older
 
