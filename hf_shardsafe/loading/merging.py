@@ -23,7 +23,9 @@ def merged(ranks: Sequence[Progress], begin: Begin, *, planned: bool) -> Progres
     if not foremost.history:
         return replace(foremost, finished=all(progress.finished for progress in ranks))
     *before, last = foremost.history
-    world_size = last.topology.world_size if planned else max(len(progress.ranks()) for progress in ranks)
+    # A rank that has not taken a step since a resume still holds the positions of the topology before.
+    moved_on = [progress for progress in ranks if len(progress.history) == len(foremost.history)]
+    world_size = last.topology.world_size if planned else max(len(progress.ranks()) for progress in moved_on)
     if len(ranks) != (world_size or len(ranks)):
         raise StateError(
             f"Cannot resume: there are {len(ranks)} states of a run on {world_size} ranks. {_PASS_THEM_ALL}"
