@@ -69,7 +69,14 @@ def _ends(catalog: Catalog, session: Session) -> str:
 
 
 def _versions(catalog: Catalog, session: Session) -> str:
-    versions = [shard.version for shard in _probed(catalog, session)] if catalog.remote else [None]
+    """Of a long list of links, each group's first shard stands for the rest."""
+    shards = _probed(catalog, session)
+    if any(shard.size is None for shard in shards):
+        groups = _groups(catalog)
+        firsts = [shards[group.start] for group in groups]
+        probed = session.each(lambda shard: session.probe(shard, catalog.storage), firsts, parallel=True)
+        shards = [shard for shard, group in zip(probed, groups, strict=True) for _ in group]
+    versions = [shard.version for shard in shards]
     return "" if None in versions else _marks(catalog, versions)
 
 
