@@ -14,8 +14,7 @@ from hf_shardsafe.distributed.store import Store
 from hf_shardsafe.distributed.torch_group import worker as worker
 from hf_shardsafe.errors import JobError, ShardSafeError
 
-#: Tells this process from an earlier one of the same rank, and from a replica.
-PROCESS_ID = uuid.uuid4().hex[:12]
+_IMPORT_ID = uuid.uuid4().hex[:12]
 
 _ordinals: Counter[object] = Counter()
 
@@ -46,20 +45,25 @@ def live() -> RankInfo:
     return RankInfo(int(rank), int(world_size)) if rank.isdigit() and world_size.isdigit() else UNSPLIT
 
 
+def process_id() -> str:
+    """Tells this process from an earlier one of the same rank, and from a replica, even one forked from its parent."""
+    return f"{_IMPORT_ID}-{os.getpid()}"
+
+
 def next_ordinal(*kind: object) -> int:
     """How often this process has asked before. Ranks that run the same script get the same answer."""
     _ordinals[kind] += 1
     return _ordinals[kind] - 1
 
 
-def current_attempt(store: JobStore, rank: int, process_id: str) -> int:
+def current_attempt(store: JobStore, rank: int, process: str) -> int:
     """A number that the live ranks share, and that no earlier attempt of a restarted job had.
 
     torchrun keeps one store across restarts, and each of its agents counts restarts on its own. So every process takes
     its rank's seat in the latest attempt. One that finds a predecessor there begins the next.
     """
     attempt = int(store.settle("attempt", "0"))
-    while store.settle(f"{attempt}/seat/{rank}", process_id) != process_id:
+    while store.settle(f"{attempt}/seat/{rank}", process) != process:
         attempt = int(store.settle("attempt", str(attempt + 1), expected=str(attempt)))
     return attempt
 
@@ -93,7 +97,7 @@ def job_store() -> JobStore | None:
     if not _connections or _connections[0].group_store is not group_store:
         _connections[:] = [_connect(group_store)]
     root = _connections[0].root
-    return root and root.under(current_attempt(root, live().rank, PROCESS_ID))
+    return root and root.under(current_attempt(root, live().rank, process_id()))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple, Protocol
 
-from hf_shardsafe.distributed.job import PROCESS_ID, RankInfo
+from hf_shardsafe.distributed.job import RankInfo, process_id
 from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.loading.progress import RankProgress, RankTexts
@@ -190,7 +190,7 @@ class StepBarrier:
         """Of several replicas, the first to reach a round does."""
         if not self.has_replicas:
             return True
-        mine = f"{self._round} {PROCESS_ID}"
+        mine = f"{self._round} {process_id()}"
         while not self._claim or int(self._claim.split()[0]) < self._round:
             self._claim = self._store.settle(f"claim/{self._me.rank}", mine, expected=self._claim)
         return self._claim == mine
