@@ -41,8 +41,10 @@ def test_register_and_unregister_are_idempotent(uneven):
 def test_a_loaded_dataset_still_splits_after_unregister(uneven):
     dataset = load(uneven)
     with unregistered():
-        for world_size in (3, 4):
-            assert sorted(n for part in by_rank(dataset, world_size) for n in part) == list(range(103))
+        for world_size, share in [(3, 35), (4, 26)]:
+            parts = by_rank(dataset, world_size)
+            assert [len(part) for part in parts] == [share] * world_size
+            assert {number for part in parts for number in part} == set(range(103))
 
 
 @pytest.mark.parametrize("streaming", [True, False])

@@ -195,7 +195,9 @@ class ShardBuilder(compat.Builder):
                 fields |= self._sampled_fields(shards)
         if fields and unmatched_features(decode, fields, complete=False):  # a test split may well lack the labels
             fields.update(*map(self._sampled_fields, splits.values()))
-            self._report([unmatched_features(decode, fields, complete=False)])
+            if unmatched := unmatched_features(decode, fields, complete=False):
+                decode.once.first("dots")  # or every record would seem a stray one, for lacking the declared fields
+                self._report([unmatched])
 
     def _sampled_fields(self, shards: Sequence[Shard]) -> set[str]:
         catalog, sample = self.resolver.open(shards)
