@@ -2,18 +2,59 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from hf_shardsafe.decode.output_format import OutputFormat
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.hf.dataset.decoders import decoder_of, with_decoders
 from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
-from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.node import Node, Source, catalogs
 from hf_shardsafe.pipeline.position import Consumer
-from hf_shardsafe.reader.context import reading
-from hf_shardsafe.views import markup
+from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.views import costs, markup
+from hf_shardsafe.views.encoded import with_encoded_images
+from hf_shardsafe.views.rows import RECORD_ERRORS, Shown, rows_html, rows_to_show
 
-_ROWS = 5
+_RECORDS = 6
+_FEWEST_LOOKED_AT = 2 * _RECORDS
 _ORDERING_LABELS = ("shuffle", "interleave", "split", "cycle", "token_blocks", "skip")
+_STORED_ORDER = "The first stored records, before any shuffle, split or transform."
+
+
+class _EnoughError(Exception):
+    """Ends a read that has met nothing but damage, or has gone as far as a display may."""
+
+
+@dataclass(frozen=True)
+class _AtMost(RowOp):
+    """Keeps a filter that passes few rows from downloading everything."""
+
+    records: int
+    ignores_values = True
+
+    def __call__(self, context: Context, rows: Iterator[Element], first: int) -> Iterator[Element]:
+        for number, row in enumerate(rows):
+            if number == self.records:
+                raise _EnoughError(f"Only the first {self.records:,} records were looked at.")
+            yield row
+
+
+class _DamageNotes(ErrorBudget):
+    """Puts each error among the rows that are shown, where a pass would warn of it."""
+
+    def __init__(self, shown: list[Shown]) -> None:
+        super().__init__(quiet=True)
+        self._shown = shown
+
+    def skip(self, error: ShardError, rate: float | None) -> None:
+        self._shown.append(error)
+        if len(self._shown) >= _RECORDS:
+            raise _EnoughError("`hf-shardsafe verify` lists all the damage.")
 
 
 def _length(spec: DatasetSpec) -> str:
@@ -27,25 +68,74 @@ def _length(spec: DatasetSpec) -> str:
     return "not counted yet; len() scans the headers once"
 
 
+def _order_is_costly(spec: DatasetSpec) -> bool:
+    """Whether finding the first rows would take a scan, or a download of all the records before them."""
+    if all(catalog.counted for catalog in catalogs(spec.node)):
+        return False
+    return spec.split != UNSPLIT or any(map(_reorders, spec.node.walk()))
+
+
+def _reorders(step: Node) -> bool:
+    skips_rows = getattr(step, "first", 0)
+    return bool(step.label in _ORDERING_LABELS or step.shuffle or step.fixed_part or skips_rows)
+
+
+def _in_stored_order(spec: DatasetSpec) -> DatasetSpec:
+    """The first source and its decoder, and no other step."""
+    decoder = next(step for step in spec.node.walk() if decoder_of(step))
+    source = next(step for step in decoder.walk() if isinstance(step, Source))
+    return replace(spec, node=decoder.with_inputs(replace(source, shuffle=None)), split=UNSPLIT)
+
+
+def _within_the_remote_limit(node: Node) -> Node:
+    def bounded(step: Node) -> Node:
+        if not decoder_of(step) or not (sources := catalogs(step)) or not sources[0].remote:
+            return step
+        records = sources[0].storage.limits.remote_scan_bytes // max(sources[0].record_bytes, 1)
+        return step.with_inputs(Map(step.inputs[0], _AtMost(max(records, _FEWEST_LOOKED_AT))))
+
+    return node.map_tree(bounded)
+
+
+def _read(spec: DatasetSpec, shown: list[Shown]) -> None:
+    """Add the first rows to `shown`, which keeps them if a later one raises."""
+    node = _within_the_remote_limit(with_encoded_images(spec))
+    count = rows_to_show(node, _RECORDS)
+    with Session() as session:
+        context = Context(session, error_budget=_DamageNotes(shown))
+        if catalogs(node) and not node.shuffles():
+            context = costs.frugal(context, catalogs(node)[0], _RECORDS)
+        start = node.streamer.start(context, Consumer(*spec.split, remainder=spec.remainder))
+        for row in node.streamer.resume(context, start).rows:
+            shown.append(row)
+            if len(shown) >= count:
+                return
+
+
 def _first_rows(spec: DatasetSpec) -> str:
-    needs_counts = any(
-        node.label in _ORDERING_LABELS or getattr(node, "first", 0) or node.fixed_part for node in spec.node.walk()
-    )
-    node, note, consumer = spec.node, "", Consumer(*spec.split, remainder=spec.remainder)
-    if (needs_counts or spec.split != UNSPLIT) and not all(
-        c.counted or c.known.level == "bytes" for c in catalogs(node)
-    ):
-        # The order follows from the counts, so show the stored order in its place.
-        stored = [step for step in node.walk() if hasattr(getattr(step, "op", None), "row_maker")]
-        if not stored:
-            return markup.note("Rows are shown once len() has counted the records.")
-        source = next(step for step in stored[0].walk() if hasattr(step, "catalog"))
-        spec = replace(spec, node=stored[0].with_inputs(source))
-        note, consumer = markup.note("The first stored records, before any shuffle, split or transform."), Consumer()
-    with reading() as context:
-        streamer = spec.decoded_for(OutputFormat("arrow")).node.streamer
-        rows = list(islice(streamer.resume(context, streamer.start(context, consumer)).rows, _ROWS))
-    return markup.rows_table(rows) + note
+    """An error ends a stream, so after one the rows are read again, this time past the damage."""
+    skipping = replace(spec, node=with_decoders(spec.node, lambda decoder: replace(decoder, skips=True)))
+    if any(step.rows_per_batch > 1 for step in spec.node.walk()):  # a batch has no room for a skipped record
+        skipping = _in_stored_order(skipping)
+    for attempt in (spec, skipping):
+        shown: list[Shown] = []
+        try:
+            _read(attempt, shown)
+            break
+        except RECORD_ERRORS as error:
+            shown.append(error)
+        except _EnoughError as reason:
+            return rows_html(shown, range(_RECORDS)) + markup.note(str(reason))
+    return rows_html(shown, range(len(shown)))
+
+
+def _first_rows_html(spec: DatasetSpec) -> str:
+    try:
+        if _order_is_costly(spec):
+            return _first_rows(_in_stored_order(spec)) + markup.note(_STORED_ORDER)
+        return _first_rows(spec)
+    except Exception as error:  # a display must not fail, and the error is what the user needs to see
+        return markup.note(f"The first rows cannot be read: {error}")
 
 
 def dataset_html(spec: DatasetSpec) -> str:
@@ -58,10 +148,7 @@ def dataset_html(spec: DatasetSpec) -> str:
         "pipeline": spec.node.signature(),
     }
     if spec.whole_split != UNSPLIT:
-        facts["rank"] = "{} of {}".format(*spec.whole_split)
+        facts["rank"] = f"{spec.whole_split.rank} of {spec.whole_split.world_size}"
     features = {name: str(feature) for name, feature in (spec.features or {"features": "unknown"}).items()}
-    try:
-        rows = _first_rows(spec)
-    except Exception as error:  # a display must not fail, and the error is what the user needs to see
-        rows = markup.note(f"The first rows cannot be read: {error}")
-    return markup.panel("Streaming dataset", markup.columns(markup.facts(facts), markup.facts(features)), rows)
+    summary = markup.side_by_side([markup.facts(facts), markup.facts(features)], gap=24)
+    return markup.panel("Streaming dataset", summary, _first_rows_html(spec))
