@@ -160,7 +160,8 @@ def codec_of(session: Session, catalog: Catalog, number: int) -> str | None:
     """How the shard is compressed, if at all. It is looked up once in a pass."""
 
     def look() -> str | None:
-        with closing(session.open(catalog.shards[number], catalog.storage)) as file:
+        shard, storage = catalog.shards[number], catalog.storage
+        with closing(session.open(shard, storage) if shard.is_local else SkimmedFile(session, shard, storage)) as file:
             return catalog.shard_format.compression(file)
 
     return session.once((catalog, number, "codec"), look)
