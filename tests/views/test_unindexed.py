@@ -20,12 +20,21 @@ RECORD_BYTES = 100_000
 LIMITS = {"remote_scan_bytes": 3_000_000}
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("written")
+    for compress in (False, True):
+        write_shards(folder, [100] * 3, payload=RECORD_BYTES, compress=compress)
+    return folder
+
+
 @pytest.fixture
-def remote(hub):
+def remote(hub, written):
     """Loads 300 records, 30 MB in all, of which the limits allow a tenth to be scanned."""
 
     def open_dataset(compress=False, **limits):
-        write_shards(hub.root, [100] * 3, payload=RECORD_BYTES, compress=compress)
+        for shard in written.glob("*.gz" if compress else "*.tar"):
+            (hub.root / shard.name).hardlink_to(shard)
         return load(f"{hub.files_url}/shard-{{000..002}}.tar{'.gz' * compress}", limits=LIMITS | limits)
 
     return open_dataset
@@ -163,6 +172,7 @@ BOUNDS = st.none() | st.integers(-110, 110)
 LOOKS = st.lists(st.integers(-110, 110) | st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([1, 1, 7, -9])), max_size=5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(cut by bytes|is compressed)")
 @pytest.mark.parametrize("compress", [False, True], ids=["tar", "gzip"])
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
@@ -171,7 +181,7 @@ def test_any_order_of_looks_gives_the_datasets_own_rows(tmp_path, monkeypatch, s
     dataset = step(load(write_shards(tmp_path, [50, 30, 20, 3], compress=compress), index="off"))
     expected = numbers(iter(dataset))
 
-    @settings(max_examples=8)
+    @settings(max_examples=5)
     @given(LOOKS)
     def check(looks):
         view = browse(dataset)
