@@ -20,7 +20,7 @@ from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import Once, ShardError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.pipeline.origin import Origin
+from hf_shardsafe.pipeline.origin import Visit
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
@@ -62,7 +62,7 @@ class Decode(RowOp):
     once: Once = field(default_factory=Once)
 
     @abstractmethod
-    def row_maker(self) -> RowMaker:
+    def row_maker(self, visit: Visit = ()) -> RowMaker:
         """Raises ShardError for a record that is damaged, and SchemaError for one that does not fit."""
 
     @abstractmethod
@@ -107,26 +107,12 @@ class Decode(RowOp):
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
         if self.threads:
             return self._results(context, Future.result, self._started(context, rows))
-        return self._results(context, self._maker(context), rows)
-
-    def _maker(self, context: Context) -> RowMaker:
-        make = self.row_maker()
-        if self.row_kind == "plain":
-            return make
-        visit, new_tuple = context.visit, tuple.__new__
-
-        def make_traced(record: Record) -> Row:
-            row: Any = make(record)
-            # Calling `Origin` itself would cost three times as much.
-            row.origin = new_tuple(Origin, (record.shard, record.key, record.offset, visit, None, None))
-            return row  # type: ignore[no-any-return]
-
-        return make_traced
+        return self._results(context, self.row_maker(context.visit), rows)
 
     def _started(self, context: Context, records: Iterator[Any]) -> Iterator[Future[Row] | CorruptRecord]:
         """Keeps `threads` records in flight. A row maker has state, so each of them has its own."""
         pool = context.session.pool("decode")
-        makers = cycle([self._maker(context) for _ in range(self.threads)])
+        makers = cycle([self.row_maker(context.visit) for _ in range(self.threads)])
         waiting: deque[Future[Row] | CorruptRecord] = deque()
         try:
             for record in records:

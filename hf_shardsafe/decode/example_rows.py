@@ -23,7 +23,7 @@ from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import Record, no_field
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tfrecord.example import parse_example
-from hf_shardsafe.pipeline.origin import TracedRow
+from hf_shardsafe.pipeline.origin import TracedRow, Visit
 
 #: The only column of records that are not parsed.
 RAW_COLUMN = "record"
@@ -108,14 +108,14 @@ class DecodeExample(Decode):
             )
             raise self.damage(cause, record.shard.url, None, record.offset) from error
 
-    def row_maker(self) -> RowMaker:
+    def row_maker(self, visit: Visit = ()) -> RowMaker:
         template = dict.fromkeys(self.features)
         unused = dict.fromkeys(self.unused & template.keys())
         declared = [column for column in template if column in self.declared and column not in unused]
         finishers = {column: self._finisher(self.features[column]) for column in declared}
         media = {column for column in declared if compat.require_decoding(self.features[column])}
         lazy = media if self.row_kind == "lazy" else set()
-        new_row = dict if self.row_kind == "plain" else LazyRow if lazy else TracedRow
+        is_plain, new_row = self.row_kind == "plain", LazyRow if lazy else TracedRow
         as_lists = self.target == "python"
 
         def make(record: Record) -> Row:
@@ -129,7 +129,11 @@ class DecodeExample(Decode):
                     row[column] = self._finished(finishers[column], value, column, record)
                 elif as_lists:
                     row[column] = _to_lists(value)
-            return row if new_row is dict else new_row(row)
+            if is_plain:
+                return row
+            traced = new_row(row)
+            traced.origin = record.shard, record.key, record.offset, visit
+            return traced
 
         return make
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_shardsafe.decode.aliases import Convert, Row
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.pipeline.origin import TracedRow, origin_of
+from hf_shardsafe.pipeline.origin import TracedRow
 
 
 class SkippableError(ShardError):
@@ -114,7 +114,7 @@ stored_values = dict.items
 def lazy_like(row: Row, values: Row) -> Row:
     """A row with the origin of `row`, whose values may be pending."""
     new = LazyRow(values)
-    new.origin = origin_of(row)
+    new.origin = row.origin if isinstance(row, TracedRow) else None
     return new
 
 

@@ -33,7 +33,7 @@ from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tar.layout import stray_record
-from hf_shardsafe.pipeline.origin import TracedRow
+from hf_shardsafe.pipeline.origin import TracedRow, Visit
 
 _MOST_LAYOUTS = 1024
 #: Text and JSON shorter than this cost less to decode than to put off.
@@ -206,13 +206,15 @@ class DecodeTar(Decode):
 
         return layout_of
 
-    def row_maker(self) -> RowMaker:
-        return self._lazy_row_maker() if self.row_kind == "lazy" else self._eager_row_maker()
+    def row_maker(self, visit: Visit = ()) -> RowMaker:
+        if self.row_kind == "lazy":
+            return self._lazy_row_maker(visit)
+        make = self._eager_row_maker()
+        return make if self.row_kind == "plain" else partial(_traced_row, make, visit)
 
     def _eager_row_maker(self) -> RowMaker:
         """The hot loop of plain reading. It spells out `_Step.run`, which spares two calls for each member."""
         template = dict.fromkeys(self.features)
-        blank: Callable[[], Row] = template.copy if self.row_kind == "plain" else partial(TracedRow, template)
         with_key, with_url = "__key__" in template, "__url__" in template
         layout_of = self._layouts()
         current_fields: tuple[str, ...] | None = None
@@ -224,7 +226,7 @@ class DecodeTar(Decode):
             if fields != current_fields:
                 steps, values, media = layout_of(record)
                 current_fields = fields
-            row = blank()
+            row = template.copy()
             if with_key:
                 row["__key__"] = key
             if with_url:
@@ -245,7 +247,7 @@ class DecodeTar(Decode):
 
         return make
 
-    def _lazy_row_maker(self) -> RowMaker:
+    def _lazy_row_maker(self, visit: Visit) -> RowMaker:
         """Decodes what is cheap at once. A cheap member that fails is left pending, to fail when it is needed."""
         template = dict.fromkeys(self.features)
         with_key, with_url = "__key__" in template, "__url__" in template
@@ -255,11 +257,11 @@ class DecodeTar(Decode):
 
         def make(record: Record) -> Row:
             nonlocal current_fields, plan
-            key, fields, payloads, _, shard = record
+            key, fields, payloads, offset, shard = record
             if fields != current_fields:
                 plan = [(s.member, s.column, s.load if s.is_cheap else None, s) for s in layout_of(record).steps]
                 current_fields = fields
-            row = TracedRow(template)
+            row, row_class = template.copy(), TracedRow  # a plain dict is faster to fill
             if with_key:
                 row["__key__"] = key
             if with_url:
@@ -273,8 +275,10 @@ class DecodeTar(Decode):
                     except Exception:
                         pass
                 row[column] = self._pending(step, record)
-                row.__class__ = LazyRow
-            return row
+                row_class = LazyRow
+            traced = row_class(row)
+            traced.origin = shard, key, offset, visit
+            return traced
 
         return make
 
@@ -305,6 +309,12 @@ class DecodeTar(Decode):
                 'Or repair it, leave the field out with columns=, or pass on_error="skip".'
             )
             raise self.damage(message, record.shard.url, record.key, record.offset) from error
+
+
+def _traced_row(make: RowMaker, visit: Visit, record: Record) -> Row:
+    row = TracedRow(make(record))
+    row.origin = record.shard, record.key, record.offset, visit
+    return row
 
 
 def _chained(load: Decoder, finishes: list[Convert]) -> Decoder:

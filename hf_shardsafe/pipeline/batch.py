@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, chunked
 from hf_shardsafe.pipeline.node import NodeRead, OnShuffle
@@ -17,9 +18,7 @@ from hf_shardsafe.storage.session import Session
 
 
 def to_columns(rows: list[Row]) -> Row:
-    names = dict.fromkeys(rows[0])
-    if any(row.keys() != names.keys() for row in rows):
-        names = {name: None for row in rows for name in row}
+    names = dict.fromkeys(chain.from_iterable(rows))
     columns = {name: [row.get(name) for row in rows] for name in names}
     return traced(columns, batch_origin(rows))
 

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 from hf_shardsafe.errors import printable, redact
 from hf_shardsafe.storage.shard import Shard
 
+#: The epoch, followed by the lap of each repeat.
+Visit = tuple[int, ...]
+
 
 class Origin(NamedTuple):
-    """A row's record. `visit` is the epoch, followed by the lap of each repeat."""
+    """A row's record, and which visit to it this is."""
 
     shard: Shard
     key: str
     offset: int
-    visit: tuple[int, ...]
+    visit: Visit
     #: For a row that was made from a batch: its number among those. The record is then the batch's first.
     part: int | None = None
     #: A digest of the row's values. Where it is set, it stands for the row in place of the record.
@@ -34,7 +37,8 @@ class TracedRow(dict[str, Any]):
     """A dict with an `origin`. It exists only between steps: whoever iterates over a dataset gets plain dicts."""
 
     __slots__ = ("origin",)
-    origin: Origin | None
+    #: Read it with `origin_of`. Few origins are ever read, so a decoder stores just the first fields, as a plain tuple.
+    origin: Origin | tuple[Shard, str, int, Visit] | None
 
     def copy(self) -> dict[str, Any]:
         return row_like(self, dict.items(self))
@@ -44,8 +48,13 @@ class TracedRow(dict[str, Any]):
         return dict, (dict(self),)
 
 
+#: A row as a plain dict. It is faster than `dict(row)`, but takes the values as they are stored.
+plain_copy = dict.copy
+
+
 def origin_of(row: dict[str, Any]) -> Origin | None:
-    return getattr(row, "origin", None)
+    origin = getattr(row, "origin", None)
+    return origin if origin is None or isinstance(origin, Origin) else Origin(*origin)
 
 
 def traced(values: dict[str, Any], origin: Origin | None) -> dict[str, Any]:
@@ -66,5 +75,5 @@ def row_like(row: dict[str, Any], values: dict[str, Any] | Iterable[tuple[str, A
     if not isinstance(row, TracedRow):
         return dict(values)
     new = type(row)(values)
-    new.origin = origin_of(row)
+    new.origin = row.origin
     return new

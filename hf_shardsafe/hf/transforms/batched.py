@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -108,7 +108,7 @@ class _BatchedCall(TakesLazyRows):
             rows = list(map(_spare_copy, rows))
         if not self.as_lists:
             shown = rows[0]
-        elif any(type(row) is LazyRow for row in rows):
+        elif LazyRow in set(map(type, rows)):
             shown = _lazy_columns(rows)
         else:
             shown = dict(to_columns(rows))
@@ -255,7 +255,8 @@ def _rows_of(batch: Row, passed_on: list[str], inputs: list[Row]) -> list[Row]:
             "and drop the input columns of another length with remove_columns."
         )
     new_row = LazyRow if unread else dict
-    return [new_row(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    values_by_row = zip(*columns.values(), strict=True)
+    return list(map(new_row, map(zip, repeat(tuple(columns)), values_by_row)))
 
 
 def _is_unread(column: object) -> bool:

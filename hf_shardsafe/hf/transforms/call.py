@@ -14,7 +14,7 @@ from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.hf.transforms.failures import as_shard_error, is_fault_of_the_record
 from hf_shardsafe.hf.transforms.generators import SeededGenerators
 from hf_shardsafe.hf.transforms.seeds import Seeds, origin_or_content
-from hf_shardsafe.pipeline.origin import row_like
+from hf_shardsafe.pipeline.origin import plain_copy, row_like
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 
@@ -49,7 +49,7 @@ def presented(row: Row, convert: Convert) -> Row:
 
 def copy_for_function(row: Row) -> Row:
     """A function may change the dict that it is given. It gets a plain one wherever nothing is pending."""
-    return row.copy() if type(row) is LazyRow else dict(row)
+    return row.copy() if type(row) is LazyRow else plain_copy(row)
 
 
 @dataclass(frozen=True)

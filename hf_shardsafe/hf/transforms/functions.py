@@ -13,6 +13,7 @@ from hf_shardsafe.hf.transforms.call import AWAITED_ROWS, Call, await_all, copy_
 from hf_shardsafe.hf.transforms.failures import name_place, place_of, skipped_as_damaged
 from hf_shardsafe.hf.transforms.needs import ALL_COLUMNS, Needs, TakesLazyRows
 from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.origin import plain_copy
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
@@ -52,20 +53,27 @@ class MapRows(RowOp, TakesLazyRows):
         return self._counted(context, results) if self.call.skips else results
 
     def _called(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
+        """The loop is hot, so it spells out `copy_for_function`, `run` and `merged` for the commonest case."""
         call = self.call
-        function = call.function if call.is_bare else None
+        function, removes = call.function if call.is_bare else None, bool(call.remove_columns)
         for index, row in enumerate(rows, first):
             if row is None:
                 yield None
                 continue
-            given = copy_for_function(row)
+            is_lazy = type(row) is LazyRow
+            given = row.copy() if is_lazy else plain_copy(row)
             try:
                 result = function(given) if function else call.run(context, given, index, (row,))
             except Exception as error:
                 if not self._dropped(context, error, row):
                     raise
-                row = None
-            yield row if row is None else call.merged(row, given, result)
+                yield None
+                continue
+            if is_lazy or removes or result is None:
+                call.merged(row, given, result)
+            else:
+                row.update(result)
+            yield row
 
     def _awaited(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
         call = self.call
@@ -109,20 +117,26 @@ class KeepRow(TakesLazyRows):
     call: Call
     #: Decode the rest of a kept row at once, so that a damaged one is gone before a later step counts it.
     finishes: bool = False
+    #: Whether judging is just `function(row)`, which is worth a path of its own.
+    takes_plain_row: bool = False
 
     def needs(self, above: Needs) -> Needs:
         return needs_of_call(self.call, above, filters=True)
 
     def tuned(self, above: Needs, *, meets_damage: bool) -> KeepRow:
-        return replace(self, finishes=not above.lazy)
+        takes_plain_row = self.call.is_bare and self.call.output_format.name is None
+        return replace(self, finishes=not above.lazy, takes_plain_row=takes_plain_row)
 
     def __call__(self, context: Context, row: Row, index: int) -> bool:
-        name = self.call.output_format.name
-        convert = row_converter(name) if name else None
-        given = copy_for_function(presented(row, convert) if convert else row)
+        is_lazy = type(row) is LazyRow
         try:
+            if self.takes_plain_row and not is_lazy:
+                return bool(self.call.function(plain_copy(row)))
+            name = self.call.output_format.name
+            convert = row_converter(name) if name else None
+            given = copy_for_function(presented(row, convert) if convert else row)
             keep = bool(self.call.run(context, given, index, (row,)))
-            if keep and self.finishes and type(row) is LazyRow:
+            if keep and is_lazy and self.finishes:
                 decode_all(row)
         except Exception as error:
             if skipped_as_damaged(error, context):

@@ -27,6 +27,7 @@ from hf_shardsafe.hf.transforms.seeds import GiveOrigin
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import N, Node
+from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.work import with_work, work_of
 from hf_shardsafe.reader.context import Context
@@ -49,7 +50,7 @@ class Finish(RowOp):
                 except SkippableError as damage:
                     context.error_budget.skip_late(damage, damage.max_error_rate)
                     row = None
-            yield dict(row) if plain and row is not None else row
+            yield plain_copy(row) if plain and type(row) is TracedRow else row
 
 
 def decoding_late(node: Node) -> Node:
