@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import random
 import sys
+import threading
 import types
 from collections.abc import Awaitable, Generator
 from contextlib import suppress
@@ -17,6 +19,20 @@ T = TypeVar("T")
 #: Bit generators that no call is using. Making one costs more than a whole seeded call.
 _spare_bit_generators: list[np.random.MT19937] = []
 _SMALL_BIT_GENERATOR = np.random.SFC64(0)
+
+
+class _Turn:
+    """Seeded calls in several threads take turns, or each would draw from the other's seed."""
+
+    lock = threading.RLock()
+
+    @classmethod
+    def forget(cls) -> None:
+        cls.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread whose turn it is does not live on in a child
+    os.register_at_fork(after_in_child=_Turn.forget)
 
 
 class _States(NamedTuple):
@@ -65,10 +81,20 @@ class SeededGenerators:
     """Inside `with SeededGenerators(seed):`, the global generators follow the 16 bytes of `seed`."""
 
     def __init__(self, seed: bytes) -> None:
-        self._seed = seed
+        self._seed, self._turn = seed, _Turn.lock
+
+    def _borrow(self) -> None:
+        self._turn.acquire()
+        self._outer = _current_states()
+
+    def _give_back(self) -> None:
+        try:
+            _restore(self._outer)
+        finally:
+            self._turn.release()
 
     def __enter__(self) -> None:
-        self._outer = _current_states()
+        self._borrow()
         try:
             self._bit_generator = _spare_bit_generators.pop()
         except IndexError:
@@ -81,7 +107,7 @@ class SeededGenerators:
             torch.manual_seed(int.from_bytes(self._seed[12:], "little"))
 
     def __exit__(self, *_: object) -> None:
-        _restore(self._outer)
+        self._give_back()
         _spare_bit_generators.append(self._bit_generator)
 
     @types.coroutine
@@ -97,10 +123,10 @@ class SeededGenerators:
                 except StopIteration as end:
                     return end.value  # type: ignore[no-any-return]
                 own = _current_states()
-                _restore(self._outer)
+                self._give_back()
                 try:
                     resume, value = steps.send, (yield waited_for)
                 except BaseException as error:
                     resume, value = steps.throw, error
-                self._outer = _current_states()
+                self._borrow()
                 _restore(own)
