@@ -4,7 +4,9 @@ import asyncio
 import io
 import random
 import shutil
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -129,6 +131,32 @@ def test_async_and_batched_functions_are_seeded(uneven):
     batched = dataset.map(lambda b: {"draw": [sample() for _ in b["cls"]]}, batched=True, batch_size=4, seed=0)
     assert draws(batched) == draws(batched)
     assert len(set(draws(batched).values())) == 30
+
+
+def draw_around_a_pause(row):
+    before = sample()
+    time.sleep(0.001)
+    return {"draw": repr((before, sample()))}
+
+
+def test_seeded_maps_in_several_threads_do_not_disturb_each_other(uneven):
+    dataset = load(uneven).take(30)
+    mapped = [dataset.map(function, seed=0) for function in (draw_around_a_pause, draw_around_a_wait) * 2]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(draws, mapped)) == [draws(mapped[0])] * 4
+
+
+def test_a_skip_after_a_random_choice_resumes_in_a_later_lap(uneven):
+    def make():
+        chosen = load(uneven).map(lambda row: {"keep": random.random() < 0.5}, seed=0).filter(lambda row: row["keep"])
+        return chosen.skip(30).repeat(4)
+
+    expected = numbers(make())
+    for stop in range(10, len(expected), 15):
+        before, after = make(), make()
+        seen = numbers(islice(iter(before), stop))
+        after.load_state_dict(through_json(before.state_dict()))
+        assert seen + numbers(after) == expected
 
 
 def fails_after_a_draw(row):

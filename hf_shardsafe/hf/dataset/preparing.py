@@ -7,6 +7,7 @@ from dataclasses import replace
 from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.hf.transforms.late_decoding import for_counting
+from hf_shardsafe.hf.transforms.seeded_maps import count_seeded_maps
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import Node, catalogs
@@ -52,6 +53,8 @@ def with_landmarks(node: Node) -> Node:
 
 def _is_worth_finding(node: RowSlice) -> bool:
     if node.landmarks or node.end == END or node.tied_to_topology():
+        return False
+    if count_seeded_maps(node):  # their draws may choose other rows in each epoch, and so move the landmarks
         return False
     sizes = (min(node.end * source.record_bytes, source.listed_bytes or END) for source in catalogs(node))
     return max(sizes) <= _LONGEST_LOOK_AHEAD

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import datasets
@@ -26,12 +25,11 @@ from hf_shardsafe.hf.transforms.cast import Cast
 from hf_shardsafe.hf.transforms.columns import Add, Remove, Rename, Select
 from hf_shardsafe.hf.transforms.functions import KeepRow, MapRows
 from hf_shardsafe.hf.transforms.late_decoding import decoding_late
-from hf_shardsafe.hf.transforms.seeds import Seeds, namesakes_among
+from hf_shardsafe.hf.transforms.seeded_maps import seeds_for_map
 from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import LoneReaderOnly, mapped
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.row_op import RowOp
-from hf_shardsafe.pipeline.work import work_of
 from hf_shardsafe.reader.context import reading
 
 if TYPE_CHECKING:
@@ -60,18 +58,6 @@ def _rows_per_call(batched: bool, batch_size: int | None) -> int | None:
     if not batched:
         return 1
     return batch_size if batch_size and batch_size > 0 else None
-
-
-def _seeds(seed: int | None, node: Node) -> Seeds | None:
-    """For a map on top of `node`."""
-    if seed is None:
-        return None
-    if not isinstance(seed, Integral) or isinstance(seed, bool):
-        raise ShardSafeError(f"seed must be an integer, not {seed!r}.")
-    works = map(work_of, node.walk())
-    earlier = sum(isinstance(work, MapRows | MapBatches) and work.call.seeds is not None for work in works)
-    shards = (shard for catalog in catalogs(node) for shard in catalog.shards)
-    return Seeds(int(seed), earlier, namesakes_among(shards))
 
 
 def _max_error_rate(node: Node) -> float | None:
@@ -149,7 +135,7 @@ class RowMethods(Iteration):
             fn_kwargs or {},
             output_format,
             remove_columns=column_list(remove_columns) or (),
-            seeds=_seeds(seed, spec.node),
+            seeds=seeds_for_map(seed, spec.node),
             skips=on_error == "skip",
             max_error_rate=_max_error_rate(spec.node),
         )

@@ -32,7 +32,8 @@ class SkipPast(OneInput):
 
     def rest(self, context: Context) -> Node:
         if not self._rest:
-            first_look = replace(context.frozen(), error_budget=ErrorBudget(quiet=True))
+            # With the draws of epoch 0 too, or the rest would depend on the lap in which a resume first asks for it.
+            first_look = replace(context.frozen(), visit=(0,), error_budget=ErrorBudget(quiet=True))
             rest = self.find_rest(first_look, self.child, self.count)
             self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
         return self._rest[0]
