@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +22,8 @@ EXAMPLES = int(os.environ.get("CHAIN_EXAMPLES", "60"))
 COUNTS = [37, 0, 21, 3, 14]
 TOTAL = sum(COUNTS)
 BROKEN = (5, 36, 60)
+#: A seeded map adds a multiple of this to a number, which changes nothing that another step looks at.
+DRAW = 3 * 10**6
 
 
 def uneven_members(number):
@@ -39,7 +42,7 @@ def sources(tmp_path_factory):
     broken = folder / "broken.tar"
     broken.write_bytes(pack([(f"{n}.cls", b"x" if n in BROKEN else b"%d" % n) for n in range(TOTAL)]))
     everything, sound = list(range(TOTAL)), [n for n in range(TOTAL) if n not in BROKEN]
-    skipping = {"on_error": "skip", "max_error_rate": 1}
+    skipping = {"on_error": "skip"}
     kinds = {
         "offsets": (plain, {}, everything),
         "counts": (counted, {}, everything),
@@ -49,16 +52,21 @@ def sources(tmp_path_factory):
         "skipping": (broken, skipping, sound),
         "skipping bytes": (broken, {**skipping, "index": "off"}, sound),
     }
+    common = {"cache_dir": folder, "max_error_rate": 1}
     loaded = {
-        (name, remainder): (load(files, remainder=remainder, cache_dir=folder, **options).select_columns("cls"), rows)
+        (name, remainder): (load(files, remainder=remainder, **common, **options).select_columns("cls"), rows)
         for name, (files, options, rows) in kinds.items()
         for remainder in ("pad", "drop", "keep")
     }
     return lambda name, remainder: loaded[name, remainder]
 
 
-def lone(dataset):
+def with_draws(dataset):
     return [row["cls"] for row in dataset]
+
+
+def lone(dataset):
+    return [number % DRAW for number in with_draws(dataset)]
 
 
 def spread(numbers):
@@ -95,7 +103,27 @@ def mixed(dataset, rows, n):
     return both, [number for number in rows if number % 2] + [number + 100_000 for number in rows]
 
 
+def refuse_sevenths(row):
+    """Takes a row or a batch."""
+    numbers = row["cls"] if isinstance(row["cls"], list) else [row["cls"]]
+    if any(number % DRAW % 7 == 3 for number in numbers):
+        raise ValueError("refused")
+
+
+def skipping_map(dataset, rows, n):
+    options = {"batched": n % 3 == 0, "batch_size": n + 1, "features": dataset.features}
+    return dataset.map(refuse_sevenths, on_error="skip", **options), [number for number in rows if number % 7 != 3]
+
+
+def seeded_map(dataset, rows, n):
+    def draw(row):
+        return {"cls": row["cls"] + DRAW * random.randrange(1, 10**9)}
+
+    return dataset.map(draw, seed=n, features=dataset.features), rows
+
+
 STEPS = {
+    "skipping map": skipping_map,
     "map": lambda ds, rows, n: (shifted(ds), [number + 100_000 for number in rows]),
     "shuffle": lambda ds, rows, n: (ds.shuffle(seed=n, buffer_size=n + 1), rows),
     "filter": lambda ds, rows, n: (ds.filter(lambda row: row["cls"] % 4), [number for number in rows if number % 4]),
@@ -133,7 +161,7 @@ class Chain:
     def build(self, sources):
         dataset, rows = sources(self.source, self.remainder)
         for name, n in self.steps:
-            dataset, rows = STEPS[name](dataset, rows, n)
+            dataset, rows = {**STEPS, "seeded map": seeded_map}[name](dataset, rows, n)
         return dataset, rows
 
 
@@ -145,6 +173,20 @@ chains = st.builds(
     st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 24)), max_size=4),
 )
 topologies = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 6))
+resumes = st.lists(st.tuples(topologies, st.integers(1, 5)), min_size=1, max_size=3)
+
+
+def run_in_stages(dataset, stages, last, epoch=0):
+    """The runs of one epoch, each resumed from the one before, and their largest global batch."""
+    runs, state, global_batch = [], None, 0
+    for topology, steps in [*stages, (last, None)]:
+        runs.append(run := simulate(dataset, *topology, state=state, steps=steps, epoch=epoch))
+        state, global_batch = run.states[0], max(global_batch, topology[0] * topology[2])
+        if any(one["finished"] for one in run.states):  # under "keep", some ranks may be a step from the end
+            if all(one["finished"] for one in run.states) or not max(run.steps):
+                break
+            state = run.states
+    return runs, global_batch
 
 
 def assert_each_once(chain, rows, runs, global_batch):
@@ -174,18 +216,25 @@ def test_each_record_once_in_equal_steps_and_a_resume_changes_nothing(sources, c
 
 
 @settings(max_examples=EXAMPLES)
-@given(chains, st.lists(st.tuples(topologies, st.integers(1, 5)), min_size=1, max_size=3), topologies)
+@given(chains, resumes, topologies)
 def test_rank_0s_state_continues_on_any_topology(sources, chain, stages, last):
     dataset, rows = chain.build(sources)
-    runs, state, global_batch = [], None, 0
-    for topology, steps in [*stages, (last, None)]:
-        runs.append(run := simulate(dataset, *topology, state=state, steps=steps))
-        state, global_batch = run.states[0], max(global_batch, topology[0] * topology[2])
-        if any(one["finished"] for one in run.states):  # under "keep", some ranks may be a step from the end
-            if all(one["finished"] for one in run.states) or not max(run.steps):
-                break
-            state = run.states
-    assert_each_once(chain, rows, runs, global_batch)
+    assert_each_once(chain, rows, *run_in_stages(dataset, stages, last))
+
+
+@settings(max_examples=EXAMPLES)
+@given(chains, resumes, topologies, st.integers(0, 2), st.data())
+def test_seeded_draws_are_the_same_on_any_topology_and_after_any_resume(sources, chain, stages, last, epoch, data):
+    # New rows draw by their values, so the copies of a record that a repeat makes are only told apart before that.
+    makes_new_rows = [name in ("pack", "batch and unbatch") for name, _ in chain.steps]
+    may_hold_copies = any(name in ("repeat", "concatenate", "mix") for name, _ in chain.steps)
+    latest = makes_new_rows.index(True) if may_hold_copies and any(makes_new_rows) else len(chain.steps)
+    chain.steps.insert(data.draw(st.integers(0, latest)), ("seeded map", 0))
+    dataset = chain.build(sources)[0].reshard()
+    dataset.set_epoch(epoch)
+    expected = with_draws(dataset)
+    assert all(number >= DRAW for number in expected)
+    assert_each_once(chain, expected, *run_in_stages(dataset, stages, last, epoch))
 
 
 @settings(max_examples=EXAMPLES // 2)
