@@ -45,6 +45,7 @@ def _add_source(parser: ArgumentParser) -> None:
     add("--storage-options", type=_object, default={}, metavar="JSON", help="options for the fsspec file system")
     add("--limits", type=_object, metavar="JSON", help="limits to change, such as '{\"retries\": 20}'")
     add("--ignore-zeros", action="store_true", help="read past end-of-archive blocks, as in concatenated tars")
+    add("--no-parse", action="store_true", help="take TFRecords as bytes, if they are not Example messages")
     add("--key-split", choices=["first", "last"], help="the dot of a member's name that ends its key (default: first)")
 
 

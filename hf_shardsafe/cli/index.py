@@ -7,6 +7,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,9 +19,12 @@ from hf_shardsafe.cli.publishing import Content, HubRepo
 from hf_shardsafe.cli.ranks import launched_ranks
 from hf_shardsafe.cli.source import all_shards, hub_repo, open_builder, root_of, storage_for
 from hf_shardsafe.decode.tar_rows import DecodeTar
-from hf_shardsafe.errors import ShardSafeError, printable, redact
-from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
+from hf_shardsafe.formats.base import ParseOptions, Record, no_field
+from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.hf.registration import BUILDERS
+from hf_shardsafe.reader.by_index import read_shard
+from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
@@ -28,6 +32,9 @@ from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
 from hf_shardsafe.tables.indexer import Indexer
 from hf_shardsafe.tables.small_fields import SmallFields
 from hf_shardsafe.tables.table_files import table_files
+from hf_shardsafe.views.markup import count_text
+
+_SURVEYED_RECORDS = 100
 
 
 @dataclass
@@ -107,6 +114,20 @@ def _first_config(card: str) -> dict[str, Any]:
         return {}
 
 
+def _mention_dots(indexer: Indexer, records: int) -> None:
+    """The index fixes the rule for keys, so this is the time to hear that it may be the wrong one."""
+    catalog, survey = indexer.catalog, LayoutSurvey(indexer.parsing.key_split)
+    if not any("." in name for name in catalog.entry(indexer.session, 0).coverage):
+        return
+    with reading() as context:
+        batches = read_shard(context, catalog, 0, replace(catalog.parsing, wanted=no_field))
+        for record in islice(chain.from_iterable(batches), _SURVEYED_RECORDS):
+            survey.add(cast(Record, record))
+    for finding in survey.findings(records):
+        if finding.kind == "dots":
+            warn(str(finding))
+
+
 def _small_fields(arguments: Namespace, card: str, storage: StorageConfig) -> SmallFields:
     """Every field goes into the table, whichever a card selects. Its features only say how to read them."""
     if "dataset_info" not in card:
@@ -173,12 +194,14 @@ def run(arguments: Namespace) -> Report:
             scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
         if rank:
             return Report({}, [])
+        records = int(indexer.catalog.counts(session).sum())
+        if kind == "webdataset" and not key_split_is_explicit:
+            _mention_dots(indexer, records)
         changes = _write_index(arguments, indexer, card, Path(scratch))
         if repo:
             _push(repo, changes, arguments)
-        records = int(indexer.catalog.counts(session).sum())
     written = list(map(redact, changes.files))
     pushed_to = repo and repo.name
     data = {"shards": len(shards), "scanned": scanned, "records": records, "files": written, "pushed_to": pushed_to}
-    lines = [f"{records:,} records in {len(shards):,} shards ({scanned:,} new or changed)"]
+    lines = [f"{count_text(records, 'record')} in {count_text(len(shards), 'shard')} ({scanned:,} new or changed)"]
     return Report(data, lines + [f"{'pushed' if repo else 'wrote'} {url}" for url in written])

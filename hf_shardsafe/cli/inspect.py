@@ -108,6 +108,7 @@ def run(arguments: Namespace) -> Report:
     features = builder.settled(builder.splits()).features
     lines, splits = [], {}
     for name, shards in chosen_splits(builder, arguments).items():
+        builder.as_streaming_dataset(name)  # for the warnings about its layout that a load gives
         split = _describe(*builder.resolver.open(shards))
         lines += _lines(name, split)
         splits[name] = asdict(split)

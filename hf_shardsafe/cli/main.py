@@ -13,24 +13,34 @@ from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.arguments import make_parser
 from hf_shardsafe.errors import ShardSafeWarning, printable, redact
 
+#: Messages name the options of `load_dataset`. These have flags of another name.
+_FLAGS = {"parse=False": "--no-parse", "ignore_zeros=True": "--ignore-zeros"}
+_REPACK_FLAGS = {**_FLAGS, 'on_error="skip"': "--on-error skip"}
+
+
+def _with_flags(text: str, command: str) -> str:
+    for option, flag in (_REPACK_FLAGS if command == "repack" else _FLAGS).items():
+        text = text.replace(option, f"{option} ({flag})")
+    return text
+
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {printable(redact(str(message)))}", file=sys.stderr)
 
 
-def _show_error(error: Exception) -> None:
+def _show_error(error: Exception, command: str) -> None:
     if isinstance(error, ValueError | OSError | ImportError):
-        text = " ".join(str(error).split())
+        text = _with_flags(" ".join(str(error).split()), command)
     else:
         text = f"{type(error).__name__}: {error} (--debug shows where)"
     print(f"error: {printable(redact(text))}", file=sys.stderr)
 
 
-def _show_report(report: Report, *, as_json: bool) -> None:
+def _show_report(report: Report, command: str, *, as_json: bool) -> None:
     if not report.lines and not report.data:  # a rank of torchrun that only helped
         return
-    text = json.dumps(report.data, indent=2) if as_json else "\n".join(map(printable, report.lines))
-    print(text, flush=True)
+    lines = (printable(_with_flags(line, command)) for line in report.lines)
+    print(json.dumps(report.data, indent=2) if as_json else "\n".join(lines), flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", ShardSafeWarning)
             warnings.showwarning = _show_warning
             report: Report = import_module(f"hf_shardsafe.cli.{arguments.command}").run(arguments)
-        _show_report(report, as_json=arguments.json)
+        _show_report(report, arguments.command, as_json=arguments.json)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
@@ -51,6 +61,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.debug:
             raise
-        _show_error(error)
+        _show_error(error, arguments.command)
         return 2
     return report.status

@@ -10,10 +10,11 @@ from pathlib import Path
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.checking import RecordChecker
 from hf_shardsafe.cli.output import described, output_folder, summary
-from hf_shardsafe.cli.source import chosen_splits, open_builder
+from hf_shardsafe.cli.source import chosen_splits, open_builder, unexpected
 from hf_shardsafe.cli.unsorted import gathered
-from hf_shardsafe.errors import ShardError, ShardSafeError
+from hf_shardsafe.errors import ShardError, ShardSafeError, warn
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
+from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.index.catalog import Catalog, progress
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.reader.by_index import read_shard
@@ -30,6 +31,9 @@ class _Input:
     checker: RecordChecker | None
     prefix_keys: bool
     skipped: list[ShardError] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.survey = LayoutSurvey(self.catalog.parsing.key_split)
 
     def _skip(self, error: ShardError) -> None:
         if self.checker is None:
@@ -56,6 +60,7 @@ class _Input:
         with reading() as context:
             for number in progress(numbers, len(numbers), f"Reading {split}"):
                 for record in self._sorted(context, number):
+                    self.survey.add(record)
                     if self.checker and (problem := self.checker.problem(record)):
                         self._skip(problem)
                     elif self.prefix_keys:
@@ -84,6 +89,8 @@ def run(arguments: Namespace) -> Report:
             )
             output.add_split(split, [output.spool(source.records(split))])
             skipped += map(str, source.skipped)
+            for finding in unexpected(source.survey.findings(), arguments):
+                warn(str(finding))
         try:
             features = decode.features if decode.selection == "card" else None  # such as the names of classes
             written = output.finish(features, key_split, arguments.jobs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ import datasets
 from datasets.exceptions import DataFilesNotFoundError
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact, warn
+from hf_shardsafe.formats.tar.layout import Finding
 from hf_shardsafe.hf.builder.base import ShardBuilder
 from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.hf.builder.selection import FORMATS, Selection, format_of
@@ -100,6 +102,7 @@ def open_builder(arguments: Namespace, config: str | None = None, **options: Any
     register()
     options["limits"] = arguments.limits
     options["ignore_zeros"] = arguments.ignore_zeros or None
+    options["parse"] = False if arguments.no_parse else None
     options["key_split"] = arguments.key_split
     options["storage_options"] = arguments.storage_options or None
     given = {name: value for name, value in options.items() if value is not None}
@@ -111,6 +114,12 @@ def open_builder(arguments: Namespace, config: str | None = None, **options: Any
     kind, shards = all_shards(arguments, Lister(storage_for(arguments)))
     builder: ShardBuilder = BUILDERS[kind](data_files=[file.url for shard in shards for file in shard.files], **given)
     return builder
+
+
+def unexpected(findings: Iterable[Finding], arguments: Namespace) -> list[Finding]:
+    """Files that were left out have been warned of, and `--key-split first` says that the dots are meant."""
+    harmless = ("left_out", "dots") if arguments.key_split == "first" else ("left_out",)
+    return [finding for finding in findings if finding.kind not in harmless]
 
 
 def chosen_splits(builder: ShardBuilder, arguments: Namespace) -> dict[str, list[Shard]]:

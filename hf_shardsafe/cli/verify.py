@@ -14,7 +14,7 @@ import pyarrow as pa
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.checking import RecordChecker
 from hf_shardsafe.cli.repeats import Repeats, Sightings, places_text
-from hf_shardsafe.cli.source import chosen_splits, open_builder
+from hf_shardsafe.cli.source import chosen_splits, open_builder, unexpected
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
 from hf_shardsafe.formats.base import CorruptRecord, Record
@@ -170,7 +170,8 @@ class _Totals:
             identical = data["identical_media"] = list(groups)
             lines += [f"identical: {places_text(group)}" for group in identical]
             lines.append(f"note: {count_text(count, 'group')} of identical media")
-        lines.append(f"{self.records:,} records in {self.shards:,} shards: {count_text(len(problems), 'problem')}")
+        records, shards = count_text(self.records, "record"), count_text(self.shards, "shard")
+        lines.append(f"{records} in {shards}: {count_text(len(problems), 'problem')}")
         return Report(data, lines, int(bool(problems)))
 
 
@@ -188,7 +189,5 @@ def run(arguments: Namespace) -> Report:
     totals.findings += builder.findings
     if unmatched := unmatched_features(decode, totals.fields, complete=arguments.split is None):
         totals.findings.append(unmatched)
-    # Files that were left out have been warned of, and `--key-split first` says that the dots are meant.
-    harmless = ("left_out", "dots") if arguments.key_split == "first" else ("left_out",)
-    totals.findings = [finding for finding in totals.findings if finding.kind not in harmless]
+    totals.findings = unexpected(totals.findings, arguments)
     return totals.report(with_media=arguments.duplicates)

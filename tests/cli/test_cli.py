@@ -7,6 +7,9 @@ from support.shard_cases import basic, pack, picture
 from support.shards import by_rank, flat, load, numbers, write_shards
 
 import hf_shardsafe
+from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.tfrecord.format import TFRecords
+from hf_shardsafe.storage.shard import Shard
 
 
 @pytest.mark.parametrize("kind", ["folder", "glob", "url", "repo"])
@@ -81,7 +84,9 @@ def test_repack_with_damage_and_repeated_keys(tmp_path, command):
     (tmp_path / "a.tar").write_bytes(pack(basic(1)[0]))
     (tmp_path / "b.tar").write_bytes(pack(basic(8)[0])[:5000])
     out = tmp_path / "out"
-    assert "truncated" in command("repack", tmp_path / "*.tar", out, status=2)
+    refusal = command("repack", tmp_path / "*.tar", out, status=2)
+    assert "truncated" in refusal
+    assert "--on-error skip" in refusal
     assert "--prefix-keys" in command("repack", tmp_path / "*.tar", out, "--on-error", "skip", status=2)
     assert not list(out.iterdir())
     assert "skipped" in command("repack", tmp_path / "*.tar", out, "--on-error", "skip", "--prefix-keys")
@@ -177,7 +182,17 @@ def test_dots_in_names_are_a_problem_until_the_last_dot_is_chosen(tmp_path, comm
     (tmp_path / "in" / "a.tar").write_bytes(pack(members))
     (problem,) = command("verify", tmp_path / "in", "--json", status=1)["problems"]
     assert "cat.0.png" in problem["problem"]
-    assert "40 records in 1 shards: 0 problems" in command("verify", tmp_path / "in", "--key-split", "last")
+    for arguments in (["inspect"], ["index", "--output", tmp_path / "index"], ["repack", tmp_path / "merged"]):
+        assert "--key-split last" in command(arguments[0], tmp_path / "in", *arguments[1:])
+        assert "warning" not in command(
+            arguments[0],
+            tmp_path / "in",
+            *arguments[1:],
+            "--key-split",
+            "first",
+            *["--overwrite"] * ("repack" in arguments),
+        )
+    assert "40 records in 1 shard: 0 problems" in command("verify", tmp_path / "in", "--key-split", "last")
     assert command("index", tmp_path / "in", "--key-split", "last", "--metadata", "--json")["records"] == 40
     command("repack", tmp_path / "in", tmp_path / "out", "--key-split", "last")
     assert command("index", tmp_path / "out", "--force", "--json")["records"] == 40
@@ -189,6 +204,28 @@ def test_verify_finds_fields_that_are_never_together(tmp_path, command):
     write_shards(tmp_path, [12], name="texts", members=lambda n: [(f"{n}.txt", b"a")])
     (problem,) = command("verify", tmp_path, "--json", status=1)["problems"]
     assert "join" in problem["problem"]
+    assert "join" in command("repack", tmp_path / "*.tar", tmp_path / "out", status=2)
+
+
+def test_numbered_frames_raise_no_alarm(tmp_path, command):
+    write_shards(tmp_path / "in", [40], members=lambda n: [(f"clip{n}.{frame}.txt", b"a") for frame in range(12)])
+    for arguments in (["verify"], ["inspect"], ["index"], ["repack", tmp_path / "out"]):
+        assert "warning" not in command(arguments[0], tmp_path / "in", *arguments[1:])
+
+
+def test_verify_finds_features_that_no_member_fills(tmp_path, command):
+    write_shards(tmp_path, [3])
+    header = {"dataset_info": {"features": [{"name": "jpg", "dtype": "image"}, {"name": "txt", "dtype": "string"}]}}
+    (tmp_path / "README.md").write_text(f"---\n{json.dumps(header)}\n---\n")
+    (problem,) = command("verify", tmp_path, "--json", status=1)["problems"]
+    assert "jpg" in problem["problem"]
+
+
+def test_tfrecords_of_another_message_need_a_flag(tmp_path, command):
+    record = Record("", ("record",), [b"\x09" + bytes(8) + b"\x2a\x04scn1"], 0, Shard(""))
+    (tmp_path / "a.tfrecord").write_bytes(b"".join(TFRecords().encode(record)))
+    assert "--no-parse" in command("verify", tmp_path, status=1)
+    assert "1 record in 1 shard: 0 problems" in command("verify", tmp_path, "--no-parse")
 
 
 def test_verify_finds_a_shard_named_twice(tmp_path, command):
