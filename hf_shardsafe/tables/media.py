@@ -12,7 +12,7 @@ import fsspec
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.images import stored_bytes
-from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION
+from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, is_stored_media
 
 _JPEG_QUALITY = 95
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -27,11 +27,15 @@ def extension_of(name: str) -> str:
     return name.rpartition(".")[2].lower()
 
 
+def is_media(value: object) -> bool:
+    return hasattr(value, "getexif") or is_stored_media(value) or type(value).__name__.endswith("Decoder")
+
+
 def media_file(value: Any, feature: Any, asked_extension: str) -> MediaFile | None:
     """The value as a file, or None if it is no media. `asked_extension` only counts where it must be encoded."""
     if hasattr(value, "getexif"):
         return _picture(value, asked_extension)
-    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+    if is_stored_media(value):
         return _undecoded(value, feature)
     kind = type(value).__name__
     if kind == "AudioDecoder" or (isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}):

@@ -11,7 +11,7 @@ import json
 import lzma
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,16 +21,17 @@ import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
-from hf_shardsafe.decode.inference import Shape, shape_of, to_feature
+from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION
 from hf_shardsafe.decode.members import DECODERS, content_type, guarded
+from hf_shardsafe.decode.tar_rows import column_of
 from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.shard import Shard
-from hf_shardsafe.tables.media import extension_of, media_file
-from hf_shardsafe.tables.values import common_shape, holds_json_text
+from hf_shardsafe.tables.media import extension_of, is_media, media_file
+from hf_shardsafe.tables.values import common_shape, feature_of, holds_json_text
 
 #: In a file name, a dot would end the key, and stock `datasets` passes over what starts with two underscores.
 _UNSAFE_IN_KEY = re.compile(r"\.|^_(?=_)")
@@ -166,16 +167,28 @@ class RowEncoder:
 
     def __init__(self, features: datasets.Features | None, stored: Mapping[str, Any] | None = None) -> None:
         """`stored` has the features of the shards that the rows come from, which a `map` has made unknown."""
-        self._features, self._stored = features or {}, stored or {}
+        self._features: dict[str, Any] = dict(features or {})
+        self._stored = stored or {}
         self._once = Once()
         #: The field that each column is written as.
         self.fields: dict[str, str] = {}
         #: What each field but media holds, over all rows so far.
         self.shapes: dict[str, Shape] = {}
 
+    def _columns(self, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """A list of pictures or sounds gives a column for each: `images.0`, `images.1` and so on."""
+        for column, value in row.items():
+            element = compat.element_of(self._features.get(column)) if isinstance(value, list) else None
+            if isinstance(value, list) and (isinstance(element, compat.MEDIA) or any(map(is_media, value[:1]))):
+                for place, item in enumerate(value):
+                    self._features.setdefault(f"{column}.{place}", element)
+                    yield f"{column}.{place}", item
+            else:
+                yield column, value
+
     def record(self, row: Mapping[str, Any], key: str) -> Record:
         members = {}
-        for column, value in row.items():
+        for column, value in self._columns(row):
             if column in ORIGIN_COLUMNS or value is None:
                 continue
             try:
@@ -207,6 +220,7 @@ class RowEncoder:
     def _name(self, column: str, field: str) -> None:
         if not isinstance(column, str) or not column or "/" in column:
             raise ShardSafeError("its name is no part of a file name, so rename it")
+        field = column_of(field)
         if field in self.fields.values():
             raise ShardSafeError(f"another column is written as '{field}', so rename one")
         self.fields[column] = field
@@ -248,16 +262,18 @@ class RowEncoder:
 def card_features(
     fields: Mapping[str, str], shapes: Mapping[str, Shape], given: datasets.Features | None
 ) -> datasets.Features | None:
-    """Features that hold every written row. None where only some releases of `datasets` have a type for that."""
-    if any(map(holds_json_text, shapes.values())):
+    """Features that hold every written row. None if values are of mixed types, and `datasets` has no `Json`."""
+    if not compat.Json and any(map(holds_json_text, shapes.values())):
         return None
     features = {}
     for column, field in fields.items():
         feature = (given or {}).get(column)
-        if field not in shapes:
+        if content_type(field)[0] == "raw" and not isinstance(feature, compat.MEDIA):
+            features[field] = datasets.Value("binary")  # `datasets` would take it for sound
+        elif field not in shapes:
             kind = MEDIA_BY_EXTENSION[content_type(field)[0]]
             # Stored bytes are written as they are, so a `mode` or a `sampling_rate` has to be applied again.
             features[field] = replace(feature, decode=True) if feature and type(feature) is kind else kind()
         else:
-            features[field] = feature if isinstance(feature, datasets.ClassLabel) else to_feature(shapes[field])
+            features[field] = feature if isinstance(feature, datasets.ClassLabel) else feature_of(shapes[field])
     return datasets.Features({**features, **dict.fromkeys(ORIGIN_COLUMNS, datasets.Value("string"))})

@@ -116,6 +116,8 @@ def _input(rows: Any, rank: int, world_size: int) -> Input:
         for column, feature in features.items():
             if isinstance(feature, compat.MEDIA):
                 rows = rows.cast_column(column, replace(feature, decode=False))
+            elif isinstance(element := compat.element_of(feature), compat.MEDIA):
+                rows = rows.cast_column(column, compat.list_of(replace(element, decode=False)))
         return Input(rows, features)
     if isinstance(rows, datasets.IterableDataset):
         rows = rows.with_format(None)

@@ -11,7 +11,7 @@ from support.launch import JOBS, torchrun
 from support.shards import load, numbers, unregistered, write_shards
 
 import hf_shardsafe
-from hf_shardsafe import ShardSafeError, ShardSafeWarning, write
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, compat, write
 
 
 def jpeg(number, kind="jpeg"):
@@ -138,6 +138,34 @@ def test_a_dataset_keeps_its_files_labels_and_number_types(tmp_path, form):
     if form != "opened":
         assert loaded(tmp_path / "out").features["label.cls"].names == ["cat", "dog"]
         assert np.load(io.BytesIO(found["000000001.vector.npy"])).dtype == np.float32
+
+
+def test_a_list_of_pictures_gives_a_member_for_each(tmp_path):
+    pictures = [[{"bytes": jpeg(n), "path": None} for n in range(count)] for count in (2, 0, 1)]
+    table = datasets.Dataset.from_dict({"images": pictures, "cls": [0, 1, 2]})
+    write(table.cast_column("images", datasets.Sequence(datasets.Image())), tmp_path / "out")
+    found = {name: data for name, data in members(tmp_path / "out").items() if "images" in name}
+    assert found == {
+        "000000000.images.0.jpg": jpeg(0),
+        "000000000.images.1.jpg": jpeg(1),
+        "000000002.images.0.jpg": jpeg(0),
+    }
+    assert [row["images.1.jpg"] is None for row in loaded(tmp_path / "out")] == [False, True, True]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_stock_loads_rows_that_differ(tmp_path, streaming):
+    def row(n):
+        mixed = {"json": {"a": n if n % 2 else "x"}} if compat.Json else {}
+        return {"Caption": "a" if n else None, "png": jpeg(n, "png") if n % 2 else None, "raw": b"%d" % n, **mixed}
+
+    write(map(row, range(7)), tmp_path / "out")
+    with unregistered():
+        stock = list(datasets.load_dataset(str(tmp_path / "out"), split="train", streaming=streaming))
+    caption = "caption.txt" if compat.LOWER_CASE_FIELDS else "Caption.txt"
+    for read in (stock, list(loaded(tmp_path / "out"))):
+        found = [(one[caption], one["png"] is None, one["raw"], one.get("json")) for one in read]
+        assert found == [(one["Caption"], not one["png"], one["raw"], one.get("json")) for one in map(row, range(7))]
 
 
 def test_a_dict_gives_splits(tmp_path):
