@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
-from itertools import islice
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from xxhash import xxh3_128
 
-from hf_shardsafe.decode.tables import Encoder, features_of
-from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, redact
+from hf_shardsafe.decode.inference import Shape, merge, shape_of, to_feature
+from hf_shardsafe.decode.tables import Encoder, rows_from
+from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, redact, warn
+from hf_shardsafe.hf.dataset.spec import UNSPLIT
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
@@ -28,6 +35,7 @@ _FILE_NAME = re.compile(r"\.(parquet|pq|csv|tsv|tab|txt|jsonl?|ndjson)(?:\.(gz|b
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
 _BATCH_BYTES = 32 << 20
 _STREAM_ROWS = 256
+_WORTH_MENTIONING_BYTES = 1 << 30
 _TAKEN_AT_ONCE = (2 << 30) - 1
 
 
@@ -102,6 +110,46 @@ class DatasetTable(InputTable):
             yield from _in_batches(stored.take(chosen.column(0)))
         else:
             yield from self._dataset.select_columns(columns).with_format("arrow").iter(_STREAM_ROWS)
+
+
+class SpooledTable(InputTable):
+    """Rows that are read to their end into a temporary file, since they may be larger than memory.
+
+    Without `features`, each chunk is stored in types of its own, and takes those that hold all rows when it is read.
+    """
+
+    def __init__(self, rows: Iterable[dict[str, Any]], features: datasets.Features | None) -> None:
+        shape: Shape = {}
+        edges = [0]
+        with tempfile.TemporaryFile() as file:
+            for chunk in chunked(iter(rows), _STREAM_ROWS):
+                if not features:
+                    shape = merge(shape, its_shape := reduce(merge, map(shape_of, chunk)))
+                table = Encoder(features or datasets.Features(to_feature(its_shape))).table(chunk)
+                with pa.ipc.new_stream(file, table.schema) as writer:
+                    writer.write_table(table)
+                edges.append(file.tell())
+            file.flush()
+            stored = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if edges[-1] else b"")
+        self._chunks = [stored[start:stop] for start, stop in pairwise(edges)]
+        self._features = features or datasets.Features(to_feature(shape))
+        if stored.size > _WORTH_MENTIONING_BYTES:
+            warn(
+                f"A stream that is given as a table is read to its end by each process in each run, and this one has "
+                f"{stored.size:,} bytes. Save it once with hf_shardsafe.write, and use those shards instead."
+            )
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._features.arrow_schema
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        features = datasets.Features({name: self._features[name] for name in columns})
+        schema, encoder = features.arrow_schema, Encoder(features)
+        for chunk in self._chunks:
+            table = pa.ipc.open_stream(chunk).read_all()
+            table = table.select([name for name in columns if name in table.column_names])
+            yield table if table.schema == schema else encoder.table(rows_from(table) or [{}] * len(table))
 
 
 class FileTable(InputTable):
@@ -225,19 +273,25 @@ def _from_pandas(frame: Any) -> pa.Table:
         raise ShardSafeError(printable(f"A column of the DataFrame has values of several types: {error}")) from None
 
 
-def _from_rows(rows: Iterable[dict[str, Any]], features: datasets.Features | None) -> pa.Table:
-    if not features:
-        rows = list(rows)
-        features = features_of(rows)
-    encoder, remaining = Encoder(features), iter(rows)
-    tables = [features.arrow_schema.empty_table()]
-    while chunk := list(islice(remaining, _STREAM_ROWS)):
-        tables.append(encoder.table(chunk))
-    return pa.concat_tables(tables)
+def _from_stream(stream: datasets.IterableDataset, only: Sequence[str] | None) -> InputTable:
+    if isinstance(stream, StreamingDataset):
+        spec = spec_of(stream, "A table")
+        if spec.node.is_endless:
+            raise ShardSafeError("The stream that is given as a table repeats without end. Call take(n) on it first.")
+        stream = stream.derived(replace(spec, split=UNSPLIT))  # any rank may need any row
+    stream = stream.with_format(None)
+    if only is None:
+        return SpooledTable(stream, stream.features)
+    known: Mapping[str, object] = stream.features or next(iter(stream), {})
+    if only[0] not in known:  # which `named_by` reports, with the columns that there are
+        return MemoryTable(pa.table({name: pa.nulls(0) for name in known}))
+    return SpooledTable(stream.select_columns([name for name in dict.fromkeys(only) if name in known]), None)
 
 
-def input_table(given: Any, on: str, session: Session, storage: StorageConfig) -> InputTable:
-    """`on` names the column of keys, which stays text in a CSV file."""
+def input_table(
+    given: Any, on: str, session: Session, storage: StorageConfig, *, keys_only: bool = False
+) -> InputTable:
+    """`on` names the column of keys, which stays text in a CSV file. `keys_only` spares a stream its other columns."""
     if isinstance(given, str | os.PathLike):
         given = [given]
     if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
@@ -248,7 +302,7 @@ def input_table(given: Any, on: str, session: Session, storage: StorageConfig) -
     if isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise TypeError(f"Pick one of the splits {list(given)} as the table.")
     if isinstance(given, datasets.IterableDataset):
-        return MemoryTable(_from_rows(iter(given.with_format(None)), given.features))
+        return _from_stream(given, [on, "__url__"] if keys_only else None)
     if hasattr(given, "iloc"):
         return MemoryTable(_from_pandas(given))
     if isinstance(given, pa.Table | Mapping) or hasattr(given, "__arrow_c_stream__"):
@@ -256,7 +310,7 @@ def input_table(given: Any, on: str, session: Session, storage: StorageConfig) -
     if isinstance(given, Iterable):
         rows = list(given)
         if all(isinstance(row, Mapping) for row in rows):
-            return MemoryTable(_from_rows(map(dict, rows), None))
+            return SpooledTable(map(dict, rows), None)
     raise TypeError(
         f"Cannot use a {type(given).__name__} as a table. Pass Parquet, JSON Lines, CSV or TSV files, "
         "or a pandas, Arrow or datasets table."

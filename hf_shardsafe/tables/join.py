@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -15,7 +14,7 @@ import pyarrow as pa
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode
 from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.hf.dataset.decoders import codec_of
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map, mapped
@@ -65,8 +64,6 @@ def join(
         check_narrowable(spec, "an inner join()")
     if spec.features and "__key__" not in spec.features:
         raise ShardSafeError("join() needs the column __key__. Keep it in features= and select_columns().")
-    if isinstance(other, StreamingDataset):
-        other = other.derived(replace(spec_of(other, "join()"), split=UNSPLIT))  # any rank may need any row
     shards = _OtherShards.of(other) if on == "__key__" else None
     prepared, op = _join_shards(spec, sources, shards) if shards else _join_table(spec, sources, other, on)
     if how == "inner":

@@ -6,8 +6,9 @@ One spelling serves a whole table: the one that names the most records, and of e
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -61,8 +62,22 @@ def _after_shard(named: Named) -> Named:
 
 def _padded(width: int) -> Spelling:
     def spell(named: Named) -> Named:
-        is_number = pc.ascii_is_decimal(named.keys)
-        return named._replace(keys=pc.if_else(is_number, pc.ascii_lpad(named.keys, width, "0"), named.keys))
+        digits = named.keys
+        if pc.ends_with(digits, ".0").true_count:  # pandas writes 12.0 once a column has an empty cell
+            digits = pc.replace_substring_regex(digits, r"\.0$", "")
+        return named._replace(
+            keys=pc.if_else(pc.ascii_is_decimal(digits), pc.ascii_lpad(digits, width, "0"), named.keys)
+        )
+
+    return spell
+
+
+def _normalized(form: Literal["NFC", "NFD"]) -> Spelling:
+    def spell(named: Named) -> Named:
+        if pc.all(pc.string_is_ascii(named.keys)).as_py():
+            return named
+        keys = [key and unicodedata.normalize(form, key) for key in named.keys.to_pylist()]
+        return named._replace(keys=pa.array(keys, pa.large_string()))
 
     return spell
 
@@ -89,6 +104,8 @@ def _spellings(stored: Strings) -> Iterator[Spelling]:
         _replacing(),
         _padded(max((pc.min(pc.binary_length(stored)).as_py() or 0) - len(folder.encode()), 0)),
         _after_shard,
+        _normalized("NFC"),
+        _normalized("NFD"),  # macOS stores the accents of file names apart from their letters
         _replacing(("%2E", ".")),
         _replacing(*escapes),
         _replacing(slashes, no_dot_slash, no_extension),  # clip7.wav

@@ -43,7 +43,7 @@ def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__")
     sources = leaves(spec, "subset()")
     check_narrowable(spec, "subset()")
     with Session() as session:
-        table = input_table(_as_table(rows, on), on, session, sources[0].node.catalog.storage)
+        table = input_table(_as_table(rows, on), on, session, sources[0].node.catalog.storage, keys_only=True)
         matched = Prepared.of(sources, table, on).matched()
     return dataset.derived(narrowed(spec, matched, "subset()"))
 

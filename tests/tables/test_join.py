@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasets.distributed import split_dataset_by_node
 from PIL import Image
 from support.shard_cases import npy, picture
 from support.shards import load, numbers, write_shards
@@ -172,6 +173,9 @@ def test_other_shards_in_any_order(uneven, hub, remote):
         ("./clip{}.bin", "clip{}"),
         ("audio/clip{}.bin", "/data/clip{}.wav"),
         ("_data_a_b_clip{}.bin", "/data/a.b/clip{}.wav"),
+        ("{:09d}.bin", "{}.0"),
+        ("cafe\u0301{}.bin", "caf\xe9{}"),
+        ("caf\xe9{}.bin", "cafe\u0301{}"),
         ("cats/cat_{}.bin", "cats\\cat.{}.jpg"),
     ],
 )
@@ -181,6 +185,16 @@ def test_a_manifest_names_files(tmp_path, member, named):
     (tmp_path / "manifest.json").write_text("\n".join(lines))
     joined = join(dataset, tmp_path / "manifest.json", on="audio_filepath")
     assert [row["text"] for row in joined] == [f"words {n}" for n in range(12)]
+
+
+def test_a_stream_of_unknown_features_is_joined_whole_on_every_rank(tmp_path):
+    def late(row):
+        return {"value": None if row["cls"] < 300 else row["cls"] / 2, **({"tag": "x"} if row["cls"] == 599 else {})}
+
+    dataset = load(write_shards(tmp_path, [600]))
+    other = split_dataset_by_node(dataset.map(late, remove_columns=["cls", "json"]), 1, 2)
+    rows = [(row["value"], row["tag"]) for row in join(dataset, other)]
+    assert rows == [(None if n < 300 else n / 2, "x" if n == 599 else None) for n in range(600)]
 
 
 def test_the_tables_of_img2dataset(tmp_path):
@@ -213,6 +227,7 @@ def test_repeated_keys_go_by_their_shard(tmp_path):
         (lambda ds: join(ds, pd.concat([FRAME, FRAME[:1]]), on="key"), "repeat a key, such as '000102'"),
         (lambda ds: join(ds, FRAME[["key"]], on="key"), "no column to add"),
         (lambda ds: list(join(ds.map(lambda row: {"__key__": "x"}), FRAME, on="key")), "as stored"),
+        (lambda ds: join(ds, ds.repeat(None)), "without end"),
         (lambda ds: join(ds, "missing.csv"), "missing.csv"),
     ],
 )

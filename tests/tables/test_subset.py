@@ -45,6 +45,8 @@ def test_a_selection_numbers_its_positions(runs, seed):
         lambda ds: [{"__key__": key} for key in keys()],
         lambda ds: metadata(ds).filter(lambda row: row["json"]["n"] in CHOSEN).shuffle(seed=0),
         lambda ds: metadata(ds).select(CHOSEN)["__key__"],
+        lambda ds: split_dataset_by_node(ds.filter(lambda row: row["cls"] in CHOSEN), 0, 2),
+        lambda ds: ds.filter(lambda row: row["cls"] in CHOSEN).map(lambda row: {"no table holds this": object()}),
     ],
 )
 def test_any_table_or_list_gives_the_records_in_stored_order(uneven, rows):
@@ -180,6 +182,7 @@ def test_unknown_keys_are_reported_each_time(uneven):
         (lambda ds: subset(ds, []), "no rows"),
         (lambda ds: subset(ds, [True, False]), "not a mask"),
         (lambda ds: subset(ds, {"id": ["000001"]}), r"no column '__key__'.*\['id'\]"),
+        (lambda ds: subset(ds, ds, on="id"), r"no column 'id'.*'cls'"),
         (lambda ds: subset(ds.take(5), keys()), "before take"),
         (lambda ds: subset(subset(ds, keys([1])), keys([2])), "leaves no record"),
     ],
