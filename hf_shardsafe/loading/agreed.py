@@ -169,13 +169,12 @@ class AgreedPass:
                 barrier.go_on_without(verdict.exhausted)
             elif verdict.exhausted:
                 details = details._replace(repeated=details.repeated + verdict.exhausted * topology.batch_size)
-            padding = 0 if delivery else topology.batch_size
             batch = (delivery or own.next_padding()).batch
             before, done = progress.on(topology)
             history = (*before, Stage(topology, done + 1))
             progress = Progress(progress.epoch, False, history, details, partial(barrier.ranks_at, report))
             step += 1
-            yield LoaderStep(progress, batch, padding)
+            yield LoaderStep(progress, batch)
 
     def _agree(
         self, context: Context, own: _OwnBatches, progress: Progress, step: int, may_move: bool

@@ -59,8 +59,6 @@ class Epochs:
     def __init__(self, assignment: Assignment, workers: Workers, options: LoaderOptions, epoch: int) -> None:
         self._assignment, self._workers, self.options = assignment, workers, options
         self.progress = self._previous = Progress(epoch)
-        #: How many rows at the end of the latest batch are repeats.
-        self.latest_padding = 0
         self._loaded: Progress | None = None
         self._version_1: Node | None = None
         self._epoch_is_manual = False
@@ -162,7 +160,7 @@ class Epochs:
         try:
             with closing(self._pass(workload, start)) as steps:
                 while True:
-                    progress, batch, self.latest_padding = next(steps)
+                    progress, batch = next(steps)
                     self._record(progress)
                     taken += 1
                     yield batch

@@ -11,7 +11,6 @@ from hf_shardsafe.errors import Once
 from hf_shardsafe.loading.progress import Progress
 from hf_shardsafe.loading.task import PLANS, Task, Workers
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Remainder, Schedule
 from hf_shardsafe.storage.session import Session
 
@@ -19,11 +18,10 @@ logger = logging.getLogger("hf_shardsafe")
 
 
 class LoaderStep(NamedTuple):
-    """A batch, and the progress once it is handed out. Its last `padding` rows are repeats."""
+    """A batch, and the progress once it is handed out."""
 
     progress: Progress
     batch: object
-    padding: int = 0
 
 
 #: Returns the progress at the end of the epoch, or None if another rank cut it short.
@@ -51,12 +49,10 @@ def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, o
     steps, most = schedule.steps(task.rank), schedule.steps(0)
     if schedule.steps(topology.world_size - 1) != most:
         once.warn("keep", f'remainder="keep" cannot give every rank {most} steps here, so some take one fewer.')
-    start, stop = even_part(schedule.total, topology.world_size, task.rank)
-    padding = max(schedule.quota(task.rank) - (stop - start), 0)
     if done < steps:
         task = task._replace(history=history, done=done, turn=done % topology.num_workers)
         with closing(workers.run(node, task)) as deliveries:
             for step, delivery in enumerate(deliveries, done + 1):
                 progress = progress.stepped(topology, finished=step == most)
-                yield LoaderStep(progress, delivery.batch, padding if step == steps else 0)
+                yield LoaderStep(progress, delivery.batch)
     return progress.stepped(topology, finished=True) if done <= steps < most else progress.ended()

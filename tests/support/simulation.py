@@ -59,6 +59,10 @@ class DictStore:
         return self.values.pop(key, None) is not None
 
 
+class Padding(list):
+    """A batch that a rank repeats, in a pass whose steps are agreed."""
+
+
 class WorkersInTurn:
     """A batch is the list of its rows' numbers."""
 
@@ -68,7 +72,8 @@ class WorkersInTurn:
             if item := next(workers[0], None):
                 report, rows = item
                 workers.rotate(-1)
-                yield Delivery(report, flat(_numbers(row["cls"]) for row in rows))
+                batch = flat(_numbers(row["cls"]) for row in rows)
+                yield Delivery(report, batch if task.padding is None else Padding(batch))
             else:
                 workers.popleft()
 
@@ -98,10 +103,9 @@ class FixedAssignment:
 
 @dataclass
 class Run:
-    """For each rank: its batches, whether each was padding, and its state afterwards."""
+    """For each rank: its batches, and its state afterwards."""
 
     batches: list = field(default_factory=list)
-    padding: list = field(default_factory=list)
     states: list = field(default_factory=list)
     store: DictStore = field(default_factory=DictStore)
 
@@ -111,8 +115,7 @@ class Run:
 
     @property
     def rows_without_padding(self):
-        ranks = zip(self.batches, self.padding, strict=True)
-        return flat(batch for rank in ranks for batch, padding in zip(*rank, strict=True) if not padding)
+        return flat(batch for batch in flat(self.batches) if not isinstance(batch, Padding))
 
     @property
     def steps(self):
@@ -132,12 +135,12 @@ def simulate(dataset, ranks, workers=1, batch_size=4, state=None, steps=None, *,
             epochs.load_state_dict(state)
         running = epochs.batches()
         limit = steps[rank] if isinstance(steps, list) else steps
-        taken = [(batch, epochs.latest_padding) for batch in islice(running, 5000 if limit is None else limit)]
+        taken = list(islice(running, 5000 if limit is None else limit))
         assert len(taken) < 5000
         if not isinstance(steps, list):
             before_leaving.wait(20)
         running.close()
-        return [batch for batch, _ in taken], [n for _, n in taken], through_json(epochs.state_dict(epochs.progress))
+        return taken, through_json(epochs.state_dict(epochs.progress))
 
     def guarded(rank):
         try:
@@ -153,5 +156,5 @@ def simulate(dataset, ranks, workers=1, batch_size=4, state=None, steps=None, *,
         raise min(
             errors, key=lambda error: isinstance(error, threading.BrokenBarrierError) + ("failed with" in str(error))
         )
-    run.batches, run.padding, run.states = map(list, zip(*(future.result() for future in futures), strict=True))
+    run.batches, run.states = map(list, zip(*(future.result() for future in futures), strict=True))
     return run
