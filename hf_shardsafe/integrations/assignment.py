@@ -74,8 +74,7 @@ class RankAssignment:
 
     def _use(self, spec: DatasetSpec, channel: Channel | None) -> None:
         self._spec = spec
-        node = spec.decoded_for(spec.output_format).node
-        self.latest = Workload(node, spec.split, spec.built_in, spec.remainder, channel)
+        self.latest = spec.workload(channel)
 
     def _split(self, members: list[int] | None) -> DatasetSpec:
         asked = checked_split(dist.get_rank(self._group), len(members)) if members else self._explicit or job.live()

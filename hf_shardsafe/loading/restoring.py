@@ -43,9 +43,10 @@ def restore(given: object, workload: Workload, own_seeds: list[int], order: Orde
     is_over = all(progress.finished or _nothing_unread(progress) for progress in ranks)
 
     is_version_1 = ranks[begun[0] if begun else 0].details.rules == 1
-    node = (workload if is_version_1 or order != "agreed" else workload.with_split_lifted).node
     if is_version_1:
-        node = state.as_version_1_read_it(node, leading)
+        node = state.as_version_1_read_it(workload.node_for_version_1(), leading)
+    else:
+        node = (workload.with_split_lifted if order == "agreed" else workload).node
     for one in [states[number] for number in begun] or [leading]:
         data_is_the_same = state.check_pipeline(one, node, epoch_is_over=is_over)
         if one["order"] != order and data_is_the_same:

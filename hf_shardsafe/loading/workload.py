@@ -37,6 +37,8 @@ class Workload:
     remainder: Remainder
     #: None where there is no other rank, or no way to reach one.
     channel: Channel | None
+    #: Makes `node` anew for a state of version 1, since those rules change where records may be decoded.
+    node_for_version_1: Callable[[], Node]
 
     @property
     def whole_split(self) -> RankInfo:

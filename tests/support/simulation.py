@@ -14,7 +14,7 @@ from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
 from hf_shardsafe.loading.task import Delivery, read_task
-from hf_shardsafe.loading.workload import Channel, Workload
+from hf_shardsafe.loading.workload import Channel
 from support.shards import flat, through_json
 
 
@@ -87,9 +87,8 @@ def _numbers(value):
 
 class FixedAssignment:
     def __init__(self, spec, channel):
-        spec = spec.decoded_for(spec.output_format)
         spec.prepare()
-        self.latest = Workload(spec.node, spec.split, spec.built_in, spec.remainder, channel)
+        self.latest = spec.workload(channel)
         self.own_seeds = spec.node.seeds()
 
     def current(self, common_seeds=False):

@@ -18,9 +18,11 @@ from hf_shardsafe.hf.transforms.cast import Unpack
 from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.planned import log_remainder
+from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.optimize.splitting import split_below_maps
+from hf_shardsafe.pipeline.version_1 import under_version_1_rules
 from hf_shardsafe.plan.schedule import Remainder, quota
 from hf_shardsafe.storage.session import Session
 
@@ -117,6 +119,14 @@ class DatasetSpec:
         """For a consumer to read: no further step may be added. Only what is used gets decoded."""
         spec = self.for_step(output_format)
         return replace(spec, node=decoding_late(spec.node))
+
+    def workload(self, channel: Channel | None) -> Workload:
+        """What `hf_shardsafe.DataLoader` reads."""
+        node = self.decoded_for(self.output_format).node
+        return Workload(node, self.split, self.built_in, self.remainder, channel, self._node_for_version_1)
+
+    def _node_for_version_1(self) -> Node:
+        return replace(self, node=under_version_1_rules(self.node)).decoded_for(self.output_format).node
 
     def for_step(self, output_format: OutputFormat) -> DatasetSpec:
         """Spare the decoder what the format would only undo. Encoding an image again would change it."""
