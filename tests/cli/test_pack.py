@@ -113,3 +113,14 @@ def test_push_uploads_shards_index_and_card_in_one_commit(tmp_path, command, hub
     assert "--overwrite" in command("pack", source, tmp_path / "again", "--push", hub.repo, status=2)
     command("pack", source, tmp_path / "again", "--push", hub.repo, "--overwrite")
     assert [path.name for path in hub.root.glob("*.tar")] == ["train-000000.tar"]
+
+
+def test_push_creates_a_private_repo_that_stock_loads(tmp_path, command, hub):
+    source = make(tmp_path / "in", {"train/cat/a.png": picture(0), "test/dog/b.png": picture(1)})
+    hub.options.absent = True
+    assert "a new private repo" in command("pack", source, tmp_path / "out", "--push", hub.repo)
+    assert (hub.stats()["private_repos"], hub.stats()["commits"]) == (1, 1)
+    with unregistered():
+        splits = datasets.load_dataset(hub.repo, streaming=True)
+        assert {name: [row["cls"] for row in rows] for name, rows in splits.items()} == {"train": [0], "test": [1]}
+    assert "index    published" in command("inspect", hub.repo)
