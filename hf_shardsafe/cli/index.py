@@ -30,6 +30,7 @@ from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
 from hf_shardsafe.tables.indexer import Indexer
+from hf_shardsafe.tables.published import METADATA
 from hf_shardsafe.tables.small_fields import SmallFields
 from hf_shardsafe.tables.table_files import table_files
 from hf_shardsafe.views.markup import count_text
@@ -147,13 +148,17 @@ def _card(arguments: Namespace, indexer: Indexer, card: str) -> bytes:
     return with_dataset_info(card, arguments, entries).encode(errors="surrogateescape")
 
 
-def _write_index(arguments: Namespace, indexer: Indexer, card: str, scratch: Path) -> _Changes:
+def _write_index(arguments: Namespace, indexer: Indexer, card: str, scratch: Path, *, rescanned: bool) -> _Changes:
     """Writes what belongs on a disk or in a bucket. What belongs on the Hub is left to one commit."""
     index_files, outdated = indexer.files()
     changes = _Changes({}, outdated)
     if arguments.metadata:
         small = _small_fields(arguments, card, indexer.storage)
         changes.files.update(table_files(indexer, small, scratch, arguments.jobs, force=arguments.force))
+    elif rescanned and (
+        table := next(filter(None, (indexer.lister.find(p, METADATA) for p in indexer.places())), None)
+    ):
+        warn(f"Shards have changed, so {table.url} may be out of date. Add --metadata to renew it.")
     changes.files.update(index_files)
     on_hub = parse_hub(indexer.shards[0].url)
     if arguments.output or not on_hub:
@@ -197,7 +202,7 @@ def run(arguments: Namespace) -> Report:
         records = int(indexer.catalog.counts(session).sum())
         if kind == "webdataset" and not key_split_is_explicit:
             _mention_dots(indexer, records)
-        changes = _write_index(arguments, indexer, card, Path(scratch))
+        changes = _write_index(arguments, indexer, card, Path(scratch), rescanned=scanned > 0 and not arguments.force)
         if repo:
             _push(repo, changes, arguments)
     written = list(map(redact, changes.files))

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -9,8 +10,9 @@ from support.shards import change_unnoticed, load, write_shards
 
 import hf_shardsafe
 from hf_shardsafe import ShardError, ShardSafeError, ShardSafeWarning, compat, metadata
-from hf_shardsafe.tables import small_fields
+from hf_shardsafe.tables import published, small_fields
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 NO_SCAN = {"limits": {"local_scan_bytes": 0, "remote_scan_bytes": 0}}
 
 
@@ -34,13 +36,13 @@ def test_processes_build_the_same_table(tmp_path, monkeypatch):
     assert values(metadata(load(write_shards(tmp_path, [5, 4, 3]))), "cls") == list(range(12))
 
 
-@pytest.mark.parametrize("published", [False, True])
-def test_types_hold_every_record_of_every_shard(tmp_path, index, published):
+@pytest.mark.parametrize("is_published", [False, True])
+def test_types_hold_every_record_of_every_shard(tmp_path, index, is_published):
     documents = [{"n": 1, "e": {}}, {"n": 0.5, "m": "x"}, {"m": [1], "big": 2**63}]
     files = write_shards(tmp_path, [1, 1, 1], members=lambda n: [(f"{n}.json", json.dumps(documents[n]).encode())])
-    if published:
+    if is_published:
         index(tmp_path, "--metadata")
-    found = values(metadata(load(files, **NO_SCAN if published else {})), "json")
+    found = values(metadata(load(files, **NO_SCAN if is_published else {})), "json")
     shown = (lambda value: value) if compat.Json else json.dumps
     assert found == [
         {"n": 1, "e": shown({}), "m": None, "big": None},
@@ -92,14 +94,14 @@ def test_pandas_reads_the_published_table_and_subset_takes_its_rows(tmp_path, in
     assert values(metadata(load(tmp_path / "shard-001.tar", **NO_SCAN)), "cls") == [3, 4, 5]
 
 
-@pytest.mark.parametrize("published", [False, True])
-def test_a_stale_table_is_never_trusted(tmp_path, index, published):
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_stale_table_is_never_trusted(tmp_path, index, is_published):
     files = write_shards(tmp_path, [40, 3], payload=20_000)
-    if published:
+    if is_published:
         index(tmp_path, "--metadata")
     metadata(load(files))
     change_unnoticed(tmp_path / "shard-000.tar", lambda data: data.replace(b'{"n": 21}', b'{"n": 77}'))
-    if published:
+    if is_published:
         with pytest.warns(ShardSafeWarning, match="stale for 1 shard"):
             assert metadata(load(files))[21]["json"] == {"n": 77}
     else:
@@ -116,6 +118,55 @@ def test_a_copy_is_recognised_and_only_changed_shards_are_read_again(tmp_path, i
     shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copyfile)
     assert values(metadata(load(tmp_path / "b" / "*.tar", **NO_SCAN)), "cls") == list(range(5))
     assert reads == ["shard-new-000.tar"]
+
+
+def test_an_index_that_leaves_the_table_behind_says_so(tmp_path, index, capsys):
+    files = write_shards(tmp_path, [2])
+    index(tmp_path, "--metadata")
+    index(tmp_path)
+    assert "warning" not in capsys.readouterr().err
+    write_shards(tmp_path, [2], first=5)
+    index(tmp_path)
+    assert "Add --metadata" in capsys.readouterr().err
+    with pytest.warns(ShardSafeWarning, match="stale for 1 shard"):
+        assert values(metadata(load(files)), "cls") == [5, 6]
+
+
+def write_sample_shards(folder):
+    """The shards behind tests/samples/metadata-v1.parquet."""
+
+    def members(n):
+        document = {"score": n / 2, "mixed": n if n % 2 else "even"}
+        return [
+            (f"{n % 2}.json", json.dumps(document).encode()),
+            (f"{n % 2}.bin", bytes(n)),
+            (f"{n % 2}.cls", b"%d" % n),
+        ]
+
+    return write_shards(folder, [2, 1], members=members)
+
+
+def test_a_version_1_table(tmp_path, index):
+    files = write_sample_shards(tmp_path)
+    index(tmp_path)
+    shutil.copy(SAMPLES / "metadata-v1.parquet", tmp_path / ".shardsafe" / "metadata.parquet")
+    table = metadata(load(files, **NO_SCAN))
+    shown = (lambda value: value) if compat.Json else json.dumps
+    assert [(row["__key__"], row["cls"], row["bin_bytes"], row["json"]) for row in table] == [
+        ("0", 0, 0, {"score": 0.0, "mixed": shown("even")}),
+        ("1", 1, 1, {"score": 0.5, "mixed": shown(1)}),
+        ("0", 2, 2, {"score": 1.0, "mixed": shown("even")}),
+    ]
+    assert values(hf_shardsafe.subset(load(files, **NO_SCAN), table.select([2])), "cls") == [2]
+
+
+def test_a_table_of_a_later_version_is_set_aside(tmp_path, index, monkeypatch):
+    files = write_shards(tmp_path, [2])
+    with monkeypatch.context() as later:
+        later.setattr(published, "_VERSION", 2)
+        index(tmp_path, "--metadata")
+    with pytest.warns(ShardSafeWarning, match="format version 2"):
+        assert values(metadata(load(files)), "cls") == [0, 1]
 
 
 def test_a_corrupt_table_is_set_aside(tmp_path, index):
