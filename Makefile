@@ -2,6 +2,7 @@ PYTHON ?= python3
 # A known build of torch. Its CPU wheel is enough for everything here.
 TORCH ?= torch==2.13.0
 OLDER_DATASETS := 3.6 4.8
+UPSTREAM := datasets huggingface_hub fsspec pyarrow accelerate transformers lightning torchdata
 
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -10,7 +11,7 @@ export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo demo-elastic test lint test-newest test-older benchmark
+.PHONY: demo demo-elastic test test-quick test-prereleases lint test-newest test-older benchmark
 .PRECIOUS: .venv/with-% .venv-datasets-%/ready
 
 demo: .venv/with-demo
@@ -20,6 +21,14 @@ demo-elastic: .venv/with-demo
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python examples/elastic.py
 
 test: lint test-newest test-older
+
+test-quick: .venv/with-dev
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+# This leaves the pre-releases in .venv.
+test-prereleases: .venv/with-dev
+	$(BIN)/python $(INSTALL) --upgrade --pre $(UPSTREAM)
+	$(BIN)/python $(PYTEST)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check

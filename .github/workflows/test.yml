@@ -1,0 +1,29 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      # The weekly run finds what the next releases of our dependencies will break.
+      TARGET: ${{ github.event_name == 'schedule' && 'test-prereleases' || 'test' }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - name: Install the programs that some tests need
+        run: sudo apt-get update && sudo apt-get install -y nginx-light libarchive-tools iproute2
+      - run: make "$TARGET"
