@@ -33,9 +33,10 @@ T = TypeVar("T")
 
 _MOST_SCANS_KEPT = 1024
 _MOST_RESTART_TABLES = 32
-_SMALLEST_SKIMMED_RECORD = 32 << 10  # below this, headers are a large part of a shard, and very many requests
+_SMALLEST_SKIMMED_RECORD = 16 << 10  # below this, headers are a large part of a shard, and very many requests
 _RECORDS_PER_SEGMENT = 64
 _MOST_SEGMENTS = 32
+_SCAN_WORTH_A_WARNING = 64 << 20
 
 
 def progress(items: Iterable[T], total: int, what: str) -> Iterable[T]:
@@ -172,8 +173,19 @@ class Catalog:
                 return entry
             cause = f"{listing.url} does not match its file, or the file is compressed"
             self.once.warn("list", f"{cause}: scanning instead.")
-        parsing = self.with_rule_of(number, self.parsing)
-        return scan(session, self.storage, shard, self.shard_format, parsing, self.measure, self._segments(shard))
+        parsing, segments = self.with_rule_of(number, self.parsing), self._segments(shard)
+        if self.known.level == "counts" and not (segments or shard.is_local):
+            self._mention_full_scan(shard)
+        return scan(session, self.storage, shard, self.shard_format, parsing, self.measure, segments)
+
+    def _mention_full_scan(self, shard: Shard) -> None:
+        if (size := shard.size or self.typical_size) > _SCAN_WORTH_A_WARNING:
+            self.once.warn(
+                "full scan",
+                f"Only the count of {shard.url} is known, so to begin inside it this machine first fetches all "
+                f"{size / 1e6:,.0f} MB of it, and likewise for each shard that its readers share. "
+                'Run `hf-shardsafe index`, or pass index="off" to cut the shards by bytes.',
+            )
 
     def _try_entry(self, session: Session, number: int, wait: bool) -> ShardIndex | None:
         if entry := self._scanned.get(number) or self.known.entries.get(number):

@@ -20,7 +20,7 @@ from hf_shardsafe.pipeline.streaming import Stream
 from hf_shardsafe.plan.byte_ranges import ByteRange, RangeCutter, cut_blocks, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import cut_evenly
-from hf_shardsafe.plan.shuffle import BLOCKS_PER_RANK, WHOLE_SHARD_LANES
+from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 
@@ -64,7 +64,7 @@ class ByteRangeShards(Source):
         latest: dict[object, RangeCutter] = context.session.once((self, "order", id(sizes)), dict)
         if made_for not in latest:
             if self.shuffle and context.ranks > 1 and not self._stays_whole:
-                ranges = cut_blocks(sizes, BLOCKS_PER_RANK * context.ranks, self.catalog.record_bytes)
+                ranges = cut_blocks(sizes, context.ranks, self.catalog.record_bytes)
             else:
                 ranges = [ByteRange(number) for number in range(len(sizes))]
             if self.shuffle:

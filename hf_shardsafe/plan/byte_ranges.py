@@ -8,12 +8,16 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from hf_shardsafe.plan.runs import cut_part, even_part
+from hf_shardsafe.plan.shuffle import BLOCKS_PER_RANK, is_large_job
 
 #: Places in a shard are fractions of this, so that planning needs no exact size.
 WHOLE_SHARD = 1 << 32
 _GOLDEN = 0x9E3779B9
 _SHORTEST_RANGE = 1 << 20
-_RECORDS_PER_RANGE = 48  # finding a cut costs a few records' bytes
+_RECORDS_PER_RANGE = 48  # finding a cut costs about a record's bytes, and a few requests
+#: A large job pays more for its cuts, up to a fifth of what it reads, so that each worker has many places to draw on.
+_SHORTEST_FINE_BLOCK = 1 << 18
+_RECORDS_PER_FINE_BLOCK = 9
 
 
 class Place(NamedTuple):
@@ -102,9 +106,10 @@ def _even_parts(whole: ByteRange, parts: int) -> list[ByteRange]:
     return [ByteRange(whole.shard, whole.start + start, whole.start + stop) for start, stop in edges]
 
 
-def cut_blocks(sizes: Sequence[int], wanted: int, record_bytes: int) -> list[ByteRange]:
-    """All shards as about `wanted` ranges, or as whole shards if there are enough of those."""
-    length = max(sum(sizes) // wanted, _shortest(record_bytes))
+def cut_blocks(sizes: Sequence[int], ranks: int, record_bytes: int) -> list[ByteRange]:
+    """All shards as about `BLOCKS_PER_RANK` ranges for each rank, or as whole shards if there are enough of those."""
+    fine = _SHORTEST_FINE_BLOCK + _RECORDS_PER_FINE_BLOCK * record_bytes
+    length = max(sum(sizes) // (BLOCKS_PER_RANK * ranks), fine if is_large_job(ranks) else _shortest(record_bytes))
     blocks = []
     for number, size in enumerate(sizes):
         blocks += _even_parts(ByteRange(number), max(1, round(size / length)))

@@ -29,12 +29,16 @@ BLOCKS_PER_RANK = 96  # 12 for each of 8 workers, so that a batch of 32 draws on
 _SMALL_JOB_RANKS = 8
 
 
+def is_large_job(ranks: int) -> bool:
+    return ranks > _SMALL_JOB_RANKS
+
+
 def blocks_for_job(ranks: int) -> int:
     """The fewest blocks that give every worker of a large job many places to draw on.
 
     Ranks may differ in their number of workers, and must still cut the same blocks, so only the ranks count.
     """
-    return BLOCKS_PER_RANK * ranks if ranks > _SMALL_JOB_RANKS else 1
+    return BLOCKS_PER_RANK * ranks if is_large_job(ranks) else 1
 
 
 def block_length(records: int, shards: int, size: int, ranks: int = 1) -> int:

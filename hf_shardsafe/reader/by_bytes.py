@@ -12,7 +12,9 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.ranges import RangeReader, codec_of
+from hf_shardsafe.reader.ranges import RangeReader, codec_of, open_for_a_look
+
+_HEADERS_AT_A_CUT_BYTES = 12 << 10
 
 #: Records, each after the fields of its `Place`. Naming them for every record would cost a tenth of the time.
 PlacedRecords = list[tuple[tuple[int, int, int | None], Any]]
@@ -24,7 +26,8 @@ def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, pa
     offset = max(1, (session.probe(shard, catalog.storage).size or 0) * fraction // WHOLE_SHARD)
 
     def look() -> int | None:
-        with closing(session.open(shard, catalog.storage)) as file:
+        search_bytes = catalog.record_bytes // 2 + _HEADERS_AT_A_CUT_BYTES
+        with closing(open_for_a_look(session, catalog, number, search_bytes)) as file:
             return catalog.shard_format.boundary(file, offset, parsing)
 
     return session.once((catalog, number, offset), look)

@@ -7,7 +7,7 @@ members are passed over or deferred.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -78,8 +78,8 @@ class RangeReader:
         if restarts and stop is not None:
             likely_end = restarts.stored_end(stop + SKIM_CHUNK_BYTES)  # a parser looks a little past its last header
         limit = likely_end if compressed or stop is None else stop
-        with closing(self._open(limit, skims)) as raw:
-            self._raw = raw
+        with ExitStack() as cleanup:
+            self._raw = raw = cleanup.enter_context(closing(self._open(limit, skims)))
             self.codec = codec = self._codec(raw, start)
             parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits)
             defers = catalog.serves_ranges and not codec
@@ -87,7 +87,8 @@ class RangeReader:
                 self._mention_overfull(defers)
             if defers and (context.window or (self._selective and parsing.deferred)):
                 parsing = replace(parsing, defer_payload=partial(self._defer, raw))
-            file = InflatedFile(raw, codec, restarts) if codec else raw
+            # An inflater refers to itself, so until it is closed only the garbage collector could free its buffers.
+            file = cleanup.enter_context(closing(InflatedFile(raw, codec, restarts))) if codec else raw
             batches = catalog.shard_format.read(file, start, stop, parsing, SKIM_CHUNK_BYTES if skims else chunk)
             yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
 
@@ -156,12 +157,19 @@ class RangeReader:
             mention_large_window(catalog, window_bytes, "So each record is fetched on its own, which is slow.")
 
 
+def open_for_a_look(session: Session, catalog: Catalog, number: int, search_bytes: int = 0) -> File:
+    """A shard of which only a few headers will be read, after a search through about `search_bytes`."""
+    shard = catalog.shards[number]
+    if shard.is_local or not catalog.serves_ranges:
+        return session.open(shard, catalog.storage)
+    return SkimmedFile(session, shard, catalog.storage, search_bytes=search_bytes)
+
+
 def codec_of(session: Session, catalog: Catalog, number: int) -> str | None:
     """How the shard is compressed, if at all. It is looked up once in a pass."""
 
     def look() -> str | None:
-        shard, storage = catalog.shards[number], catalog.storage
-        with closing(session.open(shard, storage) if shard.is_local else SkimmedFile(session, shard, storage)) as file:
+        with closing(open_for_a_look(session, catalog, number)) as file:
             return catalog.shard_format.compression(file)
 
     return session.once((catalog, number, "codec"), look)

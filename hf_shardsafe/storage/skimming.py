@@ -15,16 +15,20 @@ class SkimmedFile:
     """Fetches stretches: the bytes that are read between one jump and the next.
 
     Records are much alike, so a stretch is guessed to be as long as the one before, and mostly takes one request.
-    Nothing at or past `stop` is fetched unless it is read.
+    Nothing at or past `stop` is fetched unless it is read. `search_bytes` is for a reader that begins by searching:
+    it is the guess for the first stretch, which says nothing of the later ones.
     """
 
-    def __init__(self, session: Session, shard: Shard, storage: StorageConfig, stop: int | None = None) -> None:
+    def __init__(
+        self, session: Session, shard: Shard, storage: StorageConfig, stop: int | None = None, search_bytes: int = 0
+    ) -> None:
         self.shard = shard
         self._session, self._storage, self._stop = session, storage, stop
         self._metadata = storage.metadata_of(shard)
         self._held, self._held_from = b"", 0
         self._stretch_start = self._stretch_end = 0
         self._guess = SKIM_CHUNK_BYTES
+        self._search_bytes = min(search_bytes, _LONGEST_GUESS)
 
     @property
     def size(self) -> int | None:
@@ -32,8 +36,9 @@ class SkimmedFile:
 
     def read(self, offset: int, size: int) -> bytes:
         stop = offset + size
-        if not self._stretch_start <= offset <= self._stretch_end + _NEAR:
-            self._guess = min(self._stretch_end - self._stretch_start, _LONGEST_GUESS)
+        is_first = not self._stretch_end
+        if is_first or not self._stretch_start <= offset <= self._stretch_end + _NEAR:
+            self._guess = self._next_guess(is_first)
             self._stretch_start = self._stretch_end = offset
         self._stretch_end = max(self._stretch_end, stop)
         if size > _LONGEST_GUESS:  # in one piece, since joining it to what is held would copy it
@@ -41,6 +46,11 @@ class SkimmedFile:
         if offset < self._held_from or stop > self._held_from + len(self._held):
             self._fetch(offset, stop)
         return self._held[offset - self._held_from : stop - self._held_from]
+
+    def _next_guess(self, is_first: bool) -> int:
+        if self._search_bytes:
+            return self._search_bytes if is_first else _NEAR
+        return SKIM_CHUNK_BYTES if is_first else min(self._stretch_end - self._stretch_start, _LONGEST_GUESS)
 
     def _fetch(self, offset: int, stop: int) -> None:
         kept = self._held[offset - self._held_from :] if offset >= self._held_from else b""

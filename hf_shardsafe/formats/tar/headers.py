@@ -275,7 +275,7 @@ class Headers:
     def next_header(self, offset: int) -> int | None:
         """The first block at or after `offset` that passes for a header."""
         offset = _padded(offset)
-        while len(data := self.file.read(offset, _SEARCH_BYTES)) >= BLOCK:
+        while len(data := self.file.read(offset, _READ_AHEAD_BYTES)) >= BLOCK:
             for at in range(0, len(data) - BLOCK + 1, BLOCK):
                 # Two bytes rule out most blocks: a name's first, and one digit of the checksum.
                 is_likely = data[at] and data[at + _CHECKSUM.start + 2] in b" 01234567"

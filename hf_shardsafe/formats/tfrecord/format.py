@@ -39,6 +39,7 @@ _HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
 _FRAMING_BYTES = _HEADER_BYTES + _CRC_BYTES
 _CRC_MASK = 0xA282EAD8
 _SEARCH_BYTES = 1 << 16
+_SEARCH_STEP_BYTES = 1 << 13  # short, since a remote search fetches all that it asks for
 _MOST_REMEMBERED_HEADERS = 4096
 _unpack_header = struct.Struct("<QI").unpack_from
 #: A length below a terabyte has five bytes and then three zeros. A CRC follows, which is not zero.
@@ -207,7 +208,7 @@ class TFRecords(Format):
         raise error(f"the file is truncated: it ends inside a record. {FETCH_AGAIN}")
 
     def boundary(self, file: File, offset: int, parsing: ParseOptions) -> int | None:
-        while len(data := file.read(offset, _SEARCH_BYTES)) >= _HEADER_BYTES:
+        while len(data := file.read(offset, _SEARCH_STEP_BYTES)) >= _HEADER_BYTES:
             if (at := _first_header(data)) is not None:
                 return offset + at
             offset += len(data) - _HEADER_BYTES + 1
