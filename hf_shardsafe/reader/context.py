@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from hf_shardsafe.formats.base import CHUNK_BYTES
+from hf_shardsafe.formats.base import CHUNK_BYTES, FAR
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.prefetch import FULL_READ_AHEAD, ReadAhead
@@ -22,6 +22,7 @@ _SMALL_RECORD_BYTES = 8 << 10
 _LANE_CHUNK_BYTES = 1 << 20
 _SHORTEST_CHUNK = 1 << 18
 _SHORTEST_READ = 1 << 16
+_READS_IF_SHORT = 32
 _LARGE_BLOCK = 31 << 20
 _DEFAULT_LIMITS = Limits()
 
@@ -59,10 +60,14 @@ class Context:
     window: Window | None = None
     #: Like `epoch`, but with lap 0 spelled out, and kept by `frozen`. It tells one visit to a record from the next.
     visit: tuple[int, ...] = (0,)
+    #: Set where a step above will stop after about this many bytes, so that little is fetched beyond them.
+    expected_bytes: int | None = None
 
     def shared_by(self, readers: int) -> Context:
         """For each of several inputs that are read side by side."""
-        return replace(self, sharers=self.sharers * max(readers, 1))
+        readers = max(readers, 1)
+        expected_bytes = self.expected_bytes and self.expected_bytes // readers
+        return replace(self, sharers=self.sharers * readers, expected_bytes=expected_bytes)
 
     def for_lanes(self, lanes: int, buffer_size: int, *, may_defer: bool = False) -> Context:
         """For each of the lanes that fill a shuffle's windows of `buffer_size` records."""
@@ -79,7 +84,18 @@ class Context:
         share = self.buffer_bytes(limits)
         return share * 7 // 8 - min(self.lane_records * record_bytes, share // 2)
 
+    def _longest_expected_read(self) -> int:
+        return FAR if self.expected_bytes is None else max(self.expected_bytes // _READS_IF_SHORT, _SHORTEST_READ)
+
     def read_ahead(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> ReadAhead:
+        """How a remote span is fetched."""
+        usual, longest = self._usual_read_ahead(record_bytes, limits), self._longest_expected_read()
+        if self.expected_bytes is None or longest >= usual.longest:
+            return usual
+        depth = _clamped(self.expected_bytes // 8 // longest, 1, usual.depth)
+        return ReadAhead(min(usual.first, longest), longest, depth)
+
+    def _usual_read_ahead(self, record_bytes: int, limits: Limits) -> ReadAhead:
         """A lane keeps its part of the next window in flight while the current one is consumed."""
         if not self.lane_records:
             longest = _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, FULL_READ_AHEAD.longest)
@@ -92,7 +108,11 @@ class Context:
         return ReadAhead(length, length, depth)
 
     def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> int:
-        """Bytes to parse at a time. Every open span holds a chunk's records, so a lane takes what a window needs."""
+        """Bytes to parse at a time."""
+        return min(self._usual_chunk(record_bytes, limits), self._longest_expected_read())
+
+    def _usual_chunk(self, record_bytes: int, limits: Limits) -> int:
+        """Every open span holds a chunk's records, so a lane takes what a window needs."""
         if not self.lane_records:
             return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, CHUNK_BYTES)
         if record_bytes < _SMALL_RECORD_BYTES:  # mostly padding, which is not kept

@@ -26,6 +26,8 @@ def chain_spans(context: Context, catalog: Catalog, spans: Iterable[Iterator[T]]
     limits = catalog.storage.limits
     open_span_bytes = context.read_ahead(catalog.record_bytes, limits).most_bytes + catalog.record_bytes
     ahead = 0 if context.lane_records else min(_SPANS_AHEAD, context.buffer_bytes(limits) // 2 // open_span_bytes)
+    if context.expected_bytes is not None:
+        ahead = min(ahead, context.expected_bytes // max(catalog.typical_size, 1))
     return in_turn((primed(context.session, span) for span in spans), ahead)
 
 

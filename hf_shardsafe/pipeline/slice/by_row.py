@@ -5,18 +5,20 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
 from hf_shardsafe.errors import warn
-from hf_shardsafe.pipeline.node import OneInput
+from hf_shardsafe.pipeline.node import OneInput, catalogs
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.streaming import Element, Stream
 from hf_shardsafe.plan.runs import END, even_part
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.storage.shard import traffic
 
 _MOST_LANDMARKS = 2048
+_WASTE_WORTH_A_WARNING = 64 << 20
 
 
 @storable
@@ -42,10 +44,14 @@ class Landmark(NamedTuple):
 
 @storable
 class Landmarks(NamedTuple):
-    """Evenly spaced, from the first row of a slice to where it really ends."""
+    """Evenly spaced, from the first row of a slice to where it really ends.
+
+    `row_bytes` is how much was read for each row. It only decides how far a reader fetches ahead.
+    """
 
     landmarks: tuple[Landmark, ...]
     seeds: tuple[int, ...]
+    row_bytes: int
 
 
 @storable
@@ -92,6 +98,7 @@ class RowSlice(OneInput):
 
     def find_landmarks(self, context: Context) -> Landmarks:
         """Read the slice once."""
+        read_before = traffic.total
         below = self.child.streamer.read_all(context.frozen())
         row = sum(1 for _ in islice(below.rows, self.first))
         landmarks, spacing = [Landmark(row, below.position())], 1
@@ -100,7 +107,8 @@ class RowSlice(OneInput):
             landmarks.append(Landmark(row, below.position()))
             if len(landmarks) > _MOST_LANDMARKS:
                 landmarks, spacing = landmarks[::2], 2 * spacing
-        return Landmarks(tuple(landmarks), tuple(self.child.seeds()))
+        row_bytes = (traffic.total - read_before) // max(row, 1)
+        return Landmarks(tuple(landmarks), tuple(self.child.seeds()), row_bytes)
 
     def _landmark_before(self, row: int) -> Landmark:
         return self.landmarks[bisect_right(self.landmarks, row, key=lambda landmark: landmark.row) - 1]
@@ -108,12 +116,26 @@ class RowSlice(OneInput):
     def start(self, context: Context, consumer: Consumer) -> Position | None:
         if self.landmarks:
             first = self.landmarks[0].row
+            if not consumer.number:
+                self._mention_windows(consumer, self.landmarks[-1].row - first)
             start, stop = even_part(self.landmarks[-1].row - first, consumer.total, consumer.number)
             return _unread_rows(self._landmark_before(first + start), [RowNumbers(first + start, first + stop)])
         if consumer.total > 1 and not consumer.number:
             self._mention_cost(consumer)
         beginning = Landmark(0, self.child.streamer.start(context.frozen(), Consumer()))
         return _unread_rows(beginning, [RowNumbers(self.first + consumer.number, self.end, consumer.total)])
+
+    def _mention_windows(self, consumer: Consumer, rows: int) -> None:
+        """Even with landmarks, a reader reads the whole shuffle window that its part begins in."""
+        window = max((node.shuffle.buffer_size for node in self.child.walk() if node.shuffle), default=0)
+        extra_rows = consumer.total * window
+        extra_bytes = extra_rows * max(catalog.record_bytes for catalog in catalogs(self))
+        if extra_rows > rows and extra_bytes > _WASTE_WORTH_A_WARNING:
+            warn(
+                f"For the {rows:,} rows of take(), each of the {consumer.total} readers reads a whole shuffle window "
+                f"of up to {window:,} records: about {extra_bytes / 1e6:,.0f} MB in all. Lower the shuffle's "
+                "buffer_size, or index the shards and call take() before filter()."
+            )
 
     def _mention_cost(self, consumer: Consumer) -> None:
         if self.end == END:
@@ -127,6 +149,9 @@ class RowSlice(OneInput):
 
     def stream(self, context: Context, position: Position) -> Stream:
         saved = expect(UnreadRows, position)
+        if self.found and self.landmarks:
+            rows_to_read = max(numbers.stop for numbers in saved.wanted) - saved.reached.row
+            context = replace(context, expected_bytes=rows_to_read * self.found.row_bytes)
         below = self.child.streamer.resume(context.frozen(), saved.reached.input)
         reached = saved.reached.row
 
