@@ -155,6 +155,10 @@ class IterableDataset(datasets.IterableDataset):  # type: ignore[misc]
     def _prepare_ex_iterable_for_iteration(self, *_: Any, **__: Any) -> Any:
         return self._ex_iterable
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the Hub's file listings, which stock datasets carry to their workers: 350 bytes a file, unused."""
+        return {name: value for name, value in self.__dict__.items() if name != "_IterableDataset__hffs_cache"}
+
     def stored_info(self) -> Any:
         return self._info
 

@@ -77,7 +77,7 @@ class Iteration(compat.IterableDataset):
         self._hook_into_datasets()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_latest_pass": None}
+        return {**super().__getstate__(), "_latest_pass": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
