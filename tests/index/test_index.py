@@ -8,11 +8,18 @@ from datasets.distributed import split_dataset_by_node
 from support.launch import torchrun
 from support.shard_cases import pack
 from support.shards import by_rank, change_unnoticed, flat, load, members_of, numbers, unregistered, write_shards
+from tfrecord.writer import TFRecordWriter
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
+from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index import catalog
+from hf_shardsafe.index.manifest import encode_index
+from hf_shardsafe.storage.local import describe_local
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import StorageConfig
 
 COUNTS = [50, 30, 20]
 EVERYTHING = list(range(100))
@@ -237,3 +244,76 @@ def test_a_change_that_keeps_size_and_time_is_caught(tmp_path):
     change_unnoticed(path, lambda _: pack(flat(map(members_of, range(100, 151)))))
     assert path.stat().st_size == before.st_size
     assert flat(by_rank(load(pattern, remainder="keep"), 2)) == list(range(100, 151))
+
+
+def test_a_reader_in_order_passes_a_stale_count_with_a_warning(tmp_path):
+    pattern = write_shards(tmp_path, COUNTS)
+    write_sidecars(tmp_path, "open_clip", [51, 29, 20])
+    with pytest.warns(ShardSafeWarning, match=r"sizes\.json, which is stale: it has 50 records, not 51.*len\(\)"):
+        assert numbers(iter(load(pattern))) == EVERYTHING
+
+
+@pytest.mark.parametrize("kind", ["timm without its underscore", "DALI"])
+def test_counts_that_serve_only_where_a_scan_is_too_costly(hub, scans, kind):
+    write_shards(hub.root, COUNTS)
+    if kind == "DALI":
+        for number, count in enumerate(COUNTS):
+            (hub.root / f"shard-{number:03d}.idx").write_text(f"v1.2 {count}\ncls 512 1 000000.cls\n")
+    else:
+        (hub.root / "info.json").write_text(json.dumps(sidecars("timm", COUNTS)["_info.json"]))
+    dataset = hf_shardsafe.load_dataset(hub.repo, split="train", streaming=True, **NEVER_SCAN)
+    assert (len(dataset), flat(by_rank(dataset, 2)), scans) == (100, EVERYTHING, [])
+    assert (len(load(hub.root / "*.tar")), len(scans)) == (100, 3)
+
+
+def test_an_info_json_of_another_program_is_passed_over(tmp_path):
+    pattern = write_shards(tmp_path, COUNTS)
+    (tmp_path / "info.json").write_text('{"fps": 30}')
+    assert numbers(iter(load(pattern, **NEVER_SCAN))) == EVERYTHING
+
+
+def test_the_offsets_that_dali_lists(tmp_path, scans):
+    writer, lines = TFRecordWriter(str(tmp_path / "a.tfrecord")), []
+    for number in range(9):
+        start = writer.file.tell()
+        writer.write({"cls": (number, "int")})
+        lines.append(f"{start} {writer.file.tell() - start}\n")
+    writer.close()
+    (tmp_path / "a.tfrecord.idx").write_text("".join(lines))
+    dataset = load(tmp_path / "a.tfrecord", "tfrecord", **NEVER_SCAN)
+    assert (len(dataset), [row["cls"] for row in dataset.shard(3, 1)], scans) == (9, [[3], [4], [5]], [])
+
+
+def test_an_index_records_its_key_rule(tmp_path):
+    pattern = write_shards(tmp_path, [6], members=lambda n: [(f"cat.{n}.cls", b"%d" % n)])
+    assert main(["index", str(tmp_path), "--key-split", "last"]) == 0
+    for options in ({}, {"key_split": "last"}):
+        dataset = load(pattern, **options, **NEVER_SCAN)
+        assert (len(dataset), flat(by_rank(dataset, 3))) == (6, list(range(6)))
+    with pytest.warns(ShardSafeWarning) as caught:
+        assert len(load(pattern, key_split="first")) == 1
+    assert any("not made with key_split='first'" in str(warning.message) for warning in caught)
+
+
+def test_a_version_1_index_keeps_counting_hidden_members(tmp_path):
+    members = [*members_of(0), (".000000.txt.swp", b"draft"), *members_of(1)]
+    (tmp_path / "a.tar").write_bytes(pack(members))
+    with Session() as session:
+        shard = describe_local(str(tmp_path / "a.tar"))
+        entry = catalog.scan(session, StorageConfig(), shard, Tar(), ParseOptions(keep_hidden=True))
+    (tmp_path / ".shardsafe").mkdir()
+    for name, content in encode_index([("a.tar", entry, entry.pages)], "tar").items():
+        (tmp_path / ".shardsafe" / name).write_bytes(content)
+    manifest = tmp_path / ".shardsafe" / "index.parquet"
+    table = pq.read_table(manifest)
+    pq.write_table(table.select(table.column_names[: table.column_names.index("base") + 1]), manifest)
+    rewritten(manifest, version=1)
+
+    def keys():
+        return [row["__key__"] for row in load(tmp_path / "a.tar", **NEVER_SCAN)]
+
+    assert keys() == ["000000", ".000000", "000001"]
+    assert main(["index", str(tmp_path)]) == 0
+    assert keys() == ["000000", ".000000", "000001"]
+    assert main(["index", str(tmp_path), "--force"]) == 0
+    assert keys() == ["000000", "000001"]
