@@ -6,6 +6,7 @@ python benchmarks/run.py [SECTION ...]
 import argparse
 import os
 import platform
+import sys
 import tempfile
 import warnings
 from importlib import import_module
@@ -23,6 +24,7 @@ SECTIONS = [
     "planning",
     "agreement",
     "remote",
+    "large_jobs",
     "tfrecords",
 ]
 
@@ -34,6 +36,7 @@ def main() -> None:
     if unknown := set(sections) - set(SECTIONS):
         parser.error(f"unknown sections: {sorted(unknown)}")
     warnings.simplefilter("ignore")
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the loopback Hub
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             HF_HOME=f"{folder}/home",
