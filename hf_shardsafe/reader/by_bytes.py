@@ -20,13 +20,21 @@ _HEADERS_AT_A_CUT_BYTES = 12 << 10
 PlacedRecords = list[tuple[tuple[int, int, int | None], Any]]
 
 
-def _boundary(context: Context, catalog: Catalog, number: int, fraction: int, parsing: ParseOptions) -> int | None:
+def _search_bytes(range_bytes: int, record_bytes: int) -> int:
+    """What to fetch first at a cut. Three records mostly save further requests, but a short range cannot afford them."""
+    return min(max(range_bytes // 64, record_bytes // 2), 3 * record_bytes) + _HEADERS_AT_A_CUT_BYTES
+
+
+def _boundary(
+    context: Context, catalog: Catalog, byte_range: ByteRange, fraction: int, parsing: ParseOptions
+) -> int | None:
     """The start of a record soon after that fraction of the shard. Neighbouring lanes ask for the same one."""
-    shard, session = catalog.shards[number], context.session
-    offset = max(1, (session.probe(shard, catalog.storage).size or 0) * fraction // WHOLE_SHARD)
+    number, session = byte_range.shard, context.session
+    size = session.probe(catalog.shards[number], catalog.storage).size or 0
+    offset = max(1, size * fraction // WHOLE_SHARD)
 
     def look() -> int | None:
-        search_bytes = catalog.record_bytes // 2 + _HEADERS_AT_A_CUT_BYTES
+        search_bytes = _search_bytes(size * (byte_range.stop - byte_range.start) // WHOLE_SHARD, catalog.record_bytes)
         with closing(open_for_a_look(session, catalog, number, search_bytes)) as file:
             return catalog.shard_format.boundary(file, offset, parsing)
 
@@ -57,9 +65,9 @@ def read_byte_range(
     start: int | None = after.offset if after else 0
     stop = None
     if byte_range.start and not strided and not after:
-        start = _boundary(context, catalog, number, byte_range.start, parsing)
+        start = _boundary(context, catalog, byte_range, byte_range.start, parsing)
     if byte_range.stop < WHOLE_SHARD and not strided:
-        stop = _boundary(context, catalog, number, byte_range.stop, parsing)
+        stop = _boundary(context, catalog, byte_range, byte_range.stop, parsing)
     if start is None or start == stop:
         return
     count = after.number if after else 0
