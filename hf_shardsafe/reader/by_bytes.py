@@ -21,7 +21,7 @@ PlacedRecords = list[tuple[tuple[int, int, int | None], Any]]
 
 
 def _search_bytes(range_bytes: int, record_bytes: int) -> int:
-    """What to fetch first at a cut. Three records mostly save further requests, but a short range cannot afford them."""
+    """What to fetch first at a cut. Three records mostly save further requests, but cost a short range too much."""
     return min(max(range_bytes // 64, record_bytes // 2), 3 * record_bytes) + _HEADERS_AT_A_CUT_BYTES
 
 
