@@ -111,7 +111,7 @@ def _tile(row: Shown, values: Mapping[str, Rendered], label: str) -> str:
     texts = {name: value.content for name, value in (values or _origin(row)).items() if value.kind == "text"}
     key, shard = texts.pop("__key__", ""), texts.pop("__url__", "")
     lines = [f"<div><b>{markup.escaped(key, _CAPTION_LENGTH)}</b></div>"]
-    for name, words in texts.items():
+    for name, words in sorted(texts.items(), key=lambda text: text[1].startswith(("{", "["))):  # JSON comes last
         if words:
             lines.append(f"<div>{markup.escaped(name, 30)}: {markup.escaped(words, _CAPTION_LENGTH)}</div>")
     place = ", ".join(filter(None, [label and f"row {label}", shard]))

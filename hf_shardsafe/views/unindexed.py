@@ -25,8 +25,9 @@ from hf_shardsafe.views import costs
 from hf_shardsafe.views.markup import size_text
 from hf_shardsafe.views.places import Places
 
-#: Up to here, streaming on to a record is taken to be quicker than any scan.
+#: Within either, a record counts as a leading one: it is streamed to, whatever the limits on scans.
 _NEAR_BYTES = 8 << 20
+_NEAR_RECORDS = 12
 _INSTANT_SCAN_BYTES = 32 << 20
 #: A stream is opened again, with larger buffers, once it has gone this many times as far as it was meant to.
 _GROWTH = 4
@@ -137,7 +138,7 @@ class Unindexed(Source, IndexedNode):
         return self.counted is not None and (self.is_scanned or self.catalog.known.level == "counts")
 
     def _is_far(self, count: int) -> bool:
-        return self.walk_so_far.bytes_until(count) > _NEAR_BYTES
+        return self.walk_so_far.bytes_until(count) > max(_NEAR_BYTES, _NEAR_RECORDS * self.catalog.record_bytes)
 
     def scan(self, session: Session, purpose: str) -> None:
         """Find the offsets of all records, in the user's sight where that is costly."""
@@ -164,15 +165,14 @@ class Unindexed(Source, IndexedNode):
         return min(len(walk.places), limit)
 
     def _walk_to(self, session: Session, count: int) -> None:
-        walk = self.walk_so_far
-        if not (size := walk.bytes_until(count)) and (walk.has_ended or len(walk.places) >= count):
-            return
+        walk, record_bytes = self.walk_so_far, self.catalog.record_bytes
+        size = walk.bytes_until(count)
+        goal = len(walk.places) + size // max(record_bytes, 1)
         purpose = "counting the rows" if count == END else f"finding row {count - 1:,}"
-        goal = len(walk.places) + size // max(self.catalog.record_bytes, 1)
-        with costs.announce(self.catalog, size, purpose) as progress:
+        with costs.announce(self.catalog, size if self._is_far(count) else 0, purpose) as progress:
             while len(walk.places) < count and not walk.has_ended:
                 walk.step(session, max(goal, len(walk.places) + 1))
-                progress.update(self.catalog.record_bytes)
+                progress.update(record_bytes)
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         if self.counted is not None and self._seeks(start):

@@ -122,7 +122,7 @@ def _thumbnail(image: Image, pixels: int, description: str) -> str:
     small = _upright(image.convert("RGB"))
     small.thumbnail((pixels, pixels))
     small.info.clear()
-    zoom = max(1, pixels // 2 // max(small.size))
+    zoom = pixels // max(small.size)
     kind, encoded = "PNG" if max(small.size) < pixels else "JPEG", io.BytesIO()
     small.save(encoded, kind)
     source = _data_url(f"image/{kind.lower()}", encoded.getvalue())

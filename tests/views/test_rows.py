@@ -45,7 +45,7 @@ def test_html_shows_media_and_is_escaped_and_bounded(tmp_path, monkeypatch):
     assert "i" not in {tag for tag, _ in tags(explain(dataset, world_size=2)._repr_html_())}
 
 
-@pytest.mark.parametrize(("size", "width"), [((8, 8), 80), ((640, 480), 160), ((640, 20), 160), ((20, 640), 5)])
+@pytest.mark.parametrize(("size", "width"), [((8, 8), 160), ((640, 480), 160), ((640, 20), 160), ((20, 640), 5)])
 def test_a_thumbnail_fits_its_cell_whatever_its_shape(tmp_path, size, width):
     Image.new("RGB", size).save(data := io.BytesIO(), "PNG")
     (tmp_path / "one.tar").write_bytes(pack([("0.png", data.getvalue())]))

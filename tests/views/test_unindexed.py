@@ -152,6 +152,11 @@ def test_a_scan_past_both_limits_is_refused_with_the_command(remote, need):
     assert view and view[3]["cls"] == 3
 
 
+def test_leading_rows_need_no_allowance(remote):
+    view = browse(remote(local_scan_bytes=0, remote_scan_bytes=0))
+    assert (view[3]["cls"], numbers(view[10:12])) == (3, [10, 11])
+
+
 def test_stated_counts_give_the_length_and_a_far_row_scans_one_shard(remote, hub, scans):
     (hub.root / "sizes.json").write_text(json.dumps({f"shard-00{shard}.tar": 100 for shard in range(3)}))
     view = browse(remote())
