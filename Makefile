@@ -11,7 +11,7 @@ export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo demo-elastic test test-quick test-prereleases lint test-newest test-older benchmark
+.PHONY: demo demo-elastic test test-quick test-prereleases lint test-newest test-older benchmark notebooks
 .PRECIOUS: .venv/with-% .venv-datasets-%/ready
 
 demo: .venv/with-demo
@@ -44,6 +44,11 @@ test-older: $(OLDER_DATASETS:%=.venv-datasets-%/ready)
 
 benchmark: .venv/with-benchmarks
 	$(BIN)/python benchmarks/run.py $(SECTIONS)
+
+# Stores the notebooks' outputs, and draws the README's picture.
+notebooks: .venv/with-notebooks
+	$(BIN)/python notebooks/refresh.py
+	HF_HUB_OFFLINE=1 $(BIN)/python examples/draw_split.py docs/split.svg
 
 .venv/with-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,49 +1,68 @@
-"""Runs each notebook from top to bottom. They assert their own claims; this checks what they display."""
+"""Runs each notebook from top to bottom. They assert their own claims; this checks what they display and store."""
 
-import os
+import re
+import runpy
 from pathlib import Path
 
 import nbformat
 import pytest
-from jupyter_client import AsyncKernelManager
-from jupyter_client.kernelspec import KernelSpecManager
-from nbclient import NotebookClient
 
-FOLDER = Path(__file__).parents[1] / "notebooks"
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "notebooks"
+REFRESH = runpy.run_path(str(FOLDER / "refresh.py"))
+#: How often each text stands in a notebook's HTML and printed outputs. Unless it is listed, there is no warning.
 SHOWN = {
-    "explore": {"Streaming dataset": 1, "not counted yet": 1, '<img src="data:image/png': 5 + 4 + 5},
+    "explore": {"Streaming dataset": 1, "<img ": 6 + 5 + 12 + 12, 'class="broken"': 1, "ShardSafeWarning": 1},
     "few_shards": {"<svg": 1, ">rank 7</text>": 1, ">stock: steps</th>": 2},
     "resume": {"<svg": 1, ">rank 3</text>": 1},
 }
+MOST_BYTES = 400_000
 
 
 def read(name):
     return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
 
 
-def execute(notebook, scratch):
-    # With no folder to search, the only kernel is ipykernel's own, on this interpreter.
-    manager = AsyncKernelManager(
-        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), connection_file=str(scratch / "kernel.json")
-    )
-    client = NotebookClient(notebook, manager, timeout=120, resources={"metadata": {"path": FOLDER}})
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "IPYTHONDIR": str(scratch), "TMPDIR": str(scratch)}
-    client.execute(env=environment, cleanup_kc=True)
+def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def test_every_notebook_is_listed_and_stored_without_outputs():
+def text_of(notebook):
+    """All that it displays or prints, but for pictures."""
+    outputs = outputs_of(notebook)
+    shown = [output.get("data", {}).get(kind, "") for output in outputs for kind in ("text/html", "text/plain")]
+    return "".join(shown + [output.get("text", "") for output in outputs])
+
+
+def pictures_by_cell(notebook):
+    kinds = ([kind for output in cell.get("outputs", []) for kind in output.get("data", {})] for cell in notebook.cells)
+    return [[kind for kind in of_a_cell if kind.startswith("image/")] for of_a_cell in kinds]
+
+
+def test_every_notebook_is_listed():
     assert {path.stem for path in FOLDER.glob("*.ipynb")} == SHOWN.keys()
-    for notebook in map(read, SHOWN):
-        nbformat.validate(notebook)
-        assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
 @pytest.mark.parametrize("name", SHOWN)
+def test_stored_outputs_are_small_free_of_local_paths_and_fit_for_github(name):
+    notebook = read(name)
+    nbformat.validate(notebook)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)), "Run `make notebooks`."
+    assert (FOLDER / f"{name}.ipynb").stat().st_size < MOST_BYTES
+    assert re.findall(r"/(?:tmp|home|root|Users|var|opt|usr)/\S*|\S*\.py:\d+|site-packages", text_of(notebook)) == []
+    assert re.findall("<svg|<img", text_of(notebook)) == []
+    assert any(pictures_by_cell(notebook))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHOWN)
 def test_a_notebook_runs_and_shows_its_views(name, tmp_path):
-    outputs = execute(read(name), tmp_path)
-    html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
-    assert {text: html.count(text) for text in SHOWN[name]} == SHOWN[name]
+    notebook, expected = read(name), {"ShardSafeWarning": 0} | SHOWN[name]
+    REFRESH["execute"](notebook, tmp_path)
+    assert {text: text_of(notebook).count(text) for text in expected} == expected
     # A view that fails to render does not fail its cell.
-    assert [output for output in outputs if output.output_type == "error"] == []
-    assert [output.text for output in outputs if "ShardSafeWarning" in output.get("text", "")] == []
+    assert [output for output in outputs_of(notebook) if output.output_type == "error"] == []
+    fresh = REFRESH["make_storable"](notebook, tmp_path)
+    assert str(tmp_path) not in text_of(fresh)
+    assert pictures_by_cell(fresh) == pictures_by_cell(read(name)), "Run `make notebooks`."
