@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
+
+import datasets
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import UNSPLIT
@@ -41,12 +43,15 @@ class RankPlan:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What `explain` gives. It prints as a table, and a notebook also draws who reads which part of which shard."""
+
     ranks: list[RankPlan]
     summary: str
     notes: list[str]
     _picture: Picture = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """The summary, the notes and each rank's plan, as plain values for JSON."""
         return {"summary": self.summary, "notes": self.notes, "ranks": list(map(asdict, self.ranks))}
 
     def _lines(self) -> list[list[str]]:
@@ -55,16 +60,7 @@ class Explanation:
         def kind(plan: RankPlan) -> object:
             return (plan.records, plan.steps, plan.padded, plan.dropped) if len(self.ranks) > _ROWS_LISTED else plan
 
-        lines = []
-        for _, alike in groupby(self.ranks, kind):
-            first, *_ = run = list(alike)
-            sizes = dict.fromkeys(markup.size_text(pick(plan.bytes for plan in run)) for pick in (min, max))
-            records, steps, padded, dropped = (
-                "?" if n is None else f"{n:,}" for n in (first.records, first.steps, first.padded, first.dropped)
-            )
-            ranks = f"each of {first.rank}-{run[-1].rank}" if len(run) > 1 else str(first.rank)
-            lines.append([ranks, records, steps, " to ".join(sizes), padded, dropped])
-        return lines
+        return [_line(list(alike)) for _, alike in groupby(self.ranks, kind)]
 
     def __repr__(self) -> str:
         lines = [list(_HEADS), *self._lines()]
@@ -78,80 +74,117 @@ class Explanation:
         return markup.panel(self.summary, self._picture.svg(), legend, table, *map(markup.note, self.notes))
 
 
-def _bytes(context: Context, extent: Extent, exact: bool) -> int:
-    catalog, shard, first, stop, total, chosen = extent
-    known = catalog.known.entries.get(shard)
-    size = catalog.shards[shard].size or (known.size if known else catalog.typical_size)
-    if exact and catalog.has_offsets(shard) and not catalog.entry(context.session, shard).compression:
-        if chosen is not None:
-            found = catalog.extents(context.session, shard, chosen)
-            return int((found.stops - found.starts).sum())
-        start, end = (
-            size if at == total else at and catalog.locate(context.session, shard, at)[0] for at in (first, stop)
-        )
-        return end - start
-    if catalog.compressed:  # what comes before a part has to be inflated too
-        return size if catalog.known.level == "bytes" else size * stop // total
-    return size * (stop - first if chosen is None else len(chosen)) // total
+def _line(alike: list[RankPlan]) -> list[str]:
+    """A cell for each of `_HEADS`, for ranks that differ only in their bytes."""
+
+    def count(number: int | None) -> str:
+        return "?" if number is None else f"{number:,}"
+
+    first, last = alike[0], alike[-1]
+    ranks = str(first.rank) if first is last else f"each of {first.rank}-{last.rank}"
+    least = markup.size_text(min(plan.bytes for plan in alike))
+    most = markup.size_text(max(plan.bytes for plan in alike))
+    size = least if least == most else f"{least} to {most}"
+    return [ranks, count(first.records), count(first.steps), size, count(first.padded), count(first.dropped)]
 
 
-def _planned(line: Node, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
-    schedule = Schedule(total := line.length(context.session), topology)
+class _Share(NamedTuple):
+    """A rank's plan, still without its bytes, and the parts of shards that it reads."""
+
+    plan: RankPlan
+    extents: list[Extent]
+
+
+def _shares_by_record(node: Node, context: Context, topology: Topology) -> Iterator[_Share]:
+    total = node.length(context.session)
+    schedule = Schedule(total, topology)
     for rank in range(topology.world_size):
-        reads = (read for worker in range(topology.num_workers) for read in schedule.reads(rank, worker))
-        found = [extent for read in reads for extent in extents(NodeRead(line, context, *read))]
+        reads = [read for worker in range(topology.num_workers) for read in schedule.reads(rank, worker)]
+        found = [extent for read in reads for extent in extents(NodeRead(node, context, *read))]
         start, stop = even_part(total, topology.world_size, rank)
-        records, spare = schedule.quota(rank), stop - start - schedule.quota(rank)
-        yield RankPlan(rank, records, schedule.steps(rank), 0, max(-spare, 0), max(spare, 0)), found
+        own, records = stop - start, schedule.quota(rank)
+        padded, dropped = max(records - own, 0), max(own - records, 0)
+        yield _Share(RankPlan(rank, records, schedule.steps(rank), bytes=0, padded=padded, dropped=dropped), found)
 
 
-def _by_bytes(node: ByteRangeShards, context: Context, topology: Topology) -> Iterator[tuple[RankPlan, list[Extent]]]:
+def _shares_by_bytes(node: ByteRangeShards, context: Context, topology: Topology) -> Iterator[_Share]:
     for rank in range(topology.world_size):
-        pieces = node.share(context, Consumer(rank, topology.world_size))
-        yield (
-            RankPlan(rank, None, None, 0, None, None),
-            [Extent(node.catalog, piece.shard, piece.start, piece.stop, WHOLE_SHARD) for piece in pieces],
-        )
+        ranges = node.share(context, Consumer(rank, topology.world_size))
+        found = [Extent(node.catalog, one.shard, one.start, one.stop, WHOLE_SHARD) for one in ranges]
+        yield _Share(RankPlan(rank, records=None, steps=None, bytes=0, padded=None, dropped=None), found)
 
 
-def explain(
-    dataset: Any, world_size: int = 1, num_workers: int = 0, batch_size: int | None = None, drop_last: bool = False
-) -> Explanation:
-    """What each rank of `hf_shardsafe.DataLoader` would read in the dataset's current epoch. Reads no record."""
-    spec = spec_of(dataset, "explain")
-    topology = Topology(world_size, num_workers or 1, batch_size or spec.batch_size or 1, spec.remainder, drop_last)
-    if min(world_size, num_workers + 1, 1 if batch_size is None else batch_size) < 1:
-        raise ShardSafeError("world_size and batch_size must be 1 or more, and num_workers 0 or more.")
-    if spec.whole_split != UNSPLIT:
-        raise ShardSafeError("explain does the splitting itself. Give it the dataset from before the split.")
-    node: Node = spec.node
+def _shares(node: Node, context: Context, topology: Topology) -> Iterator[_Share]:
+    if isinstance(node, ByteRangeShards):
+        return _shares_by_bytes(node, context, topology)
+    return _shares_by_record(node, context, topology)
+
+
+def _plannable(node: Node) -> Node:
+    """The topmost step whose division is known ahead. Below a filter, say, that is its input."""
     while not node.is_indexed and (node.handles_rows or isinstance(node, ShuffleInMemory)):
         (node,) = node.inputs
     if not node.is_indexed and not isinstance(node, ByteRangeShards):
         raise ShardSafeError(
             f"explain cannot plan {node.signature()} ahead. Give it the dataset from before that step."
         )
+    return node
+
+
+def _summary(shards: int, topology: Topology, num_workers: int) -> str:
+    job = markup.count_text(topology.world_size, "rank")
+    if num_workers:
+        job += f" x {markup.count_text(num_workers, 'worker')}"
+    settings = f'batches of {topology.batch_size}, remainder="{topology.remainder}"'
+    return f"{markup.count_text(shards, 'shard')} on {job}, {settings}"
+
+
+def explain(
+    dataset: datasets.IterableDataset,
+    world_size: int = 1,
+    num_workers: int = 0,
+    batch_size: int | None = None,
+    drop_last: bool = False,
+) -> Explanation:
+    """What each rank of `hf_shardsafe.DataLoader` would read in the dataset's current epoch. It reads no record.
+
+    Args:
+        dataset: Streamed tar or TFRecord shards, from before any split among ranks.
+        world_size: The number of ranks.
+        num_workers: The DataLoader workers of each rank.
+        batch_size: The records in a step of one rank. By default the dataset's `batch_size` option, or 1.
+        drop_last: Whether a last batch that is short is left out.
+
+    Returns:
+        A plan that prints as a table. Its `ranks` each have `records`, `steps`, `bytes`, `padded` and `dropped`.
+
+    Example:
+        >>> plan = hf_shardsafe.explain(ds.shuffle(seed=0), world_size=3, batch_size=32)
+        >>> [rank.steps for rank in plan.ranks]
+        [19, 19, 19]
+    """
+    spec = spec_of(dataset, "explain")
+    if world_size < 1 or num_workers < 0 or (batch_size is not None and batch_size < 1):
+        raise ShardSafeError("world_size and batch_size must be 1 or more, and num_workers 0 or more.")
+    if spec.whole_split != UNSPLIT:
+        raise ShardSafeError("explain does the splitting itself. Give it the dataset from before the split.")
+    topology = Topology(world_size, num_workers or 1, batch_size or spec.batch_size or 1, spec.remainder, drop_last)
+    node = _plannable(spec.node)
     sources = catalogs(node)
     shards = sum(len(catalog.shards) for catalog in sources)
-    exact = shards <= _EXACT_BYTES_SHARDS and all(c.known.level == "offsets" and not c.compressed for c in sources)
+    has_plain_offsets = all(catalog.known.level == "offsets" and not catalog.compressed for catalog in sources)
+    exact = has_plain_offsets and shards <= _EXACT_BYTES_SHARDS
+
     picture, ranks = Picture(sources, world_size), []
     with reading(dataset.epoch, world_size) as context:
-        plans = (
-            _by_bytes(node, context, topology)
-            if isinstance(node, ByteRangeShards)
-            else _planned(node, context, topology)
-        )
-        for plan, found in plans:
+        for plan, found in _shares(node, context, topology):
             picture.add(plan.rank, found)
-            ranks.append(replace(plan, bytes=sum(_bytes(context, extent, exact) for extent in found)))
+            size = sum(extent.exact_bytes(context.session) if exact else extent.likely_bytes() for extent in found)
+            ranks.append(replace(plan, bytes=size))
+
     notes = [] if exact else ["Bytes are estimated from the shards' sizes."]
     if isinstance(node, ByteRangeShards):
         notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
     elif not spec.is_counted:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")
-    workers = f" x {markup.count_text(num_workers, 'worker')}" if num_workers else ""
-    summary = (
-        f"{markup.count_text(shards, 'shard')} on {markup.count_text(world_size, 'rank')}{workers}, "
-        f'batches of {topology.batch_size}, remainder="{topology.remainder}"'
-    )
-    return Explanation(ranks, summary, notes, picture)
+    return Explanation(ranks, _summary(shards, topology, num_workers), notes, picture)

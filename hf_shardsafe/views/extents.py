@@ -1,4 +1,4 @@
-"""Which parts of which shards lie behind a read of a line."""
+"""Which parts of which shards lie behind a read."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import NodeRead
 from hf_shardsafe.pipeline.subset import Subset
 from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.storage.session import Session
 
 
 class Extent(NamedTuple):
@@ -22,6 +23,36 @@ class Extent(NamedTuple):
     total: int
     #: For a subset: the numbers of the records in between that are read.
     chosen: Integers | None = None
+
+    @property
+    def shard_size(self) -> int:
+        entry = self.catalog.known.entries.get(self.shard)
+        return self.catalog.shards[self.shard].size or (entry.size if entry else self.catalog.typical_size)
+
+    def likely_bytes(self) -> int:
+        """What reading it costs, if all records of the shard have one size."""
+        if self.catalog.compressed:  # what comes before a part has to be inflated too
+            reads_it_all = self.catalog.known.level == "bytes"
+            return self.shard_size if reads_it_all else self.shard_size * self.stop // self.total
+        records = self.stop - self.first if self.chosen is None else len(self.chosen)
+        return self.shard_size * records // self.total
+
+    def exact_bytes(self, session: Session) -> int:
+        """From the offsets, which the catalog must have or be allowed to scan for."""
+        if self.catalog.entry(session, self.shard).compression:
+            return self.likely_bytes()
+        if self.chosen is not None:
+            found = self.catalog.extents(session, self.shard, self.chosen)
+            return int((found.stops - found.starts).sum())
+        return self._offset_of(session, self.stop) - self._offset_of(session, self.first)
+
+    def _offset_of(self, session: Session, record: int) -> int:
+        if record == self.total:
+            return self.shard_size
+        if record == 0:
+            return 0
+        offset, _ = self.catalog.locate(session, self.shard, record)
+        return offset
 
 
 def extents(read: NodeRead) -> Iterator[Extent]:

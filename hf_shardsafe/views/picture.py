@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from math import ceil
 
 import numpy as np
 
@@ -11,8 +12,14 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.views.extents import Extent
 from hf_shardsafe.views.markup import escaped
 
-_CELLS, _MOST_BANDS, _SHADES = 320, 32, 4
-_LEFT, _TOP, _CELL_WIDTH = 96, 8, 2
+#: All shards together are divided into this many cells, each of which is shaded by how much of it a rank reads.
+_CELLS = 320
+_SHADES = 4
+_MOST_BANDS = 32
+# In pixels:
+_LEFT = 96
+_TOP = 8
+_CELL_WIDTH = 2
 _WIDTH = _CELLS * _CELL_WIDTH
 _COLOURS = ("#3b82f6", "#e8890c", "#10a37f", "#d6559b")  # legible on light and dark pages
 _LETTER_WIDTH = 6
@@ -29,30 +36,38 @@ class Picture:
             self._first_shard[catalog] = len(self._names)
             self._names += [shard.name for shard in catalog.shards]
             sizes += [shard.size or catalog.typical_size or 1 for shard in catalog.shards]
+        #: Where each shard begins, in cells, and then where the last one ends.
         self._edges: list[float] = (np.cumsum(sizes) * (_CELLS / max(sum(sizes), 1))).tolist()
-        self._world_size, self._band = world_size, -(-world_size // _MOST_BANDS)
-        self._cover = np.zeros((-(-world_size // self._band), _CELLS + 1))
+        self._world_size = world_size
+        self._ranks_per_band = ceil(world_size / _MOST_BANDS)
+        #: For each band and cell, the share that is read. A spare cell takes what ends at the very edge.
+        self._cover = np.zeros((ceil(world_size / self._ranks_per_band), _CELLS + 1))
 
     def add(self, rank: int, extents: Iterable[Extent]) -> None:
-        row = self._cover[rank // self._band]
+        row = self._cover[rank // self._ranks_per_band]
         for catalog, shard, first, stop, total, chosen in extents:
             number = self._first_shard[catalog] + shard
             left, right = self._edges[number : number + 2]
-            start, end = (min(left + (right - left) * at / total, _CELLS) for at in (first, stop))
+            start = min(left + (right - left) * first / total, _CELLS)
+            end = min(left + (right - left) * stop / total, _CELLS)
             share = 1 if chosen is None else len(chosen) / (stop - first)
             row[int(start) : int(end)] += share
+            # The cells at both ends are only partly covered.
             row[int(start)] -= share * (start % 1)
             row[int(end)] += share * (end % 1)
 
     def _rows(self, height: int) -> Iterable[str]:
         darkest = max(min(float(self._cover.max()), 1.0), 1e-12)
         for band, row in enumerate(self._cover):
-            first, last = band * self._band, min((band + 1) * self._band, self._world_size) - 1
+            first = band * self._ranks_per_band
+            last = min(first + self._ranks_per_band, self._world_size) - 1
             y, x = _TOP + band * height, _LEFT
             label = f"rank {first}" if first == last else f"ranks {first}-{last}"
             yield f'<text x="{_LEFT - 6}" y="{y + height / 2 + 3}" text-anchor="end">{label}</text>'
             yield f'<g fill="{_COLOURS[band % len(_COLOURS)]}">'
-            for shade, cells in groupby(np.ceil(np.minimum(row[:_CELLS] / darkest, 1) * _SHADES - 1e-6).tolist()):
+            shares = np.minimum(row[:_CELLS] / darkest, 1)
+            shades = np.ceil(shares * _SHADES - 1e-6)  # a rounding error must not shade a cell
+            for shade, cells in groupby(shades.tolist()):
                 width = len(list(cells)) * _CELL_WIDTH
                 if shade > 0:
                     place = f'x="{x}" y="{y + 1}" width="{width}" height="{height - 2}"'
@@ -62,21 +77,20 @@ class Picture:
 
     def _shards(self, bottom: int) -> Iterable[str]:
         """Dividers and names, where there is room for them."""
-        roomy = len(self._names) <= _WIDTH // 8
-        for number, name in enumerate(self._names if roomy else ()):
+        if len(self._names) > _WIDTH // 8:
+            first, last = escaped(self._names[0], 40), escaped(self._names[-1], 40)
+            yield f'<text x="{_LEFT}" y="{bottom + 14}">{first}</text>'
+            yield f'<text x="{_LEFT + _WIDTH}" y="{bottom + 14}" text-anchor="end">{last}</text>'
+            return
+        for number, name in enumerate(self._names):
             left, right = (_LEFT + edge * _CELL_WIDTH for edge in self._edges[number : number + 2])
             yield f'<path d="M{left:.1f} {_TOP}V{bottom + 4}" stroke="currentColor" opacity=".45"/>'
-            label = next(
-                (text for text in (name, f"#{number}", str(number)) if len(text) * _LETTER_WIDTH <= right - left), ""
-            )
-            yield f'<text x="{(left + right) / 2:.1f}" y="{bottom + 14}" text-anchor="middle">{escaped(label)}</text>'
-        if not roomy:
-            yield f'<text x="{_LEFT}" y="{bottom + 14}">{escaped(self._names[0], 40)}</text>'
-            last = escaped(self._names[-1], 40)
-            yield f'<text x="{_LEFT + _WIDTH}" y="{bottom + 14}" text-anchor="end">{last}</text>'
+            fitting = [text for text in (name, f"#{number}", str(number)) if len(text) * _LETTER_WIDTH <= right - left]
+            label = escaped(fitting[0]) if fitting else ""
+            yield f'<text x="{(left + right) / 2:.1f}" y="{bottom + 14}" text-anchor="middle">{label}</text>'
 
     def legend(self) -> str:
-        reader = "one rank reads" if self._band == 1 else f"up to {self._band:,} ranks read"
+        reader = "one rank reads" if self._ranks_per_band == 1 else f"up to {self._ranks_per_band:,} ranks read"
         return f"The shards lie side by side, as wide as they are large. Each row marks what {reader}."
 
     def svg(self) -> str:
