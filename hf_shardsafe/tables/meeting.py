@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,24 @@ class Meeting:
             if now - quiet_since > _MENTION_SECONDS and not mentioned:
                 mentioned = True
                 warn(message)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Shows the waiting ranks that this one is at work, while it only reads."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(min(_LOOK_SECONDS, self._wait_seconds) / 4):
+                with suppress(OSError):
+                    (self._scratch / "busy").touch()
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def collect(self) -> list[Any]:
         """The reports of rank 1 and up."""

@@ -63,18 +63,6 @@ def _array(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _narrowed(array: Any, feature: Any) -> Any:
-    """An array that came as a list has lost its type. It gets the feature's, or float32, if no value changes."""
-    if array.dtype.kind not in "if":
-        return array
-    for _ in range(array.ndim - 1):
-        feature = compat.element_of(feature) or feature
-    with np.errstate(all="ignore"):
-        narrow = array.astype(_number_type(feature) or "float32")
-    same_kind = (narrow.dtype.kind == "f") == (array.dtype.kind == "f")
-    return narrow if same_kind and np.array_equal(narrow, array, equal_nan=True) else array
-
-
 def _npy(value: object) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, _array(value), allow_pickle=False)
@@ -165,10 +153,8 @@ class RowEncoder:
     The column's first value decides: `caption` becomes `caption.txt`, and `embedding` becomes `embedding.npy`.
     """
 
-    def __init__(self, features: datasets.Features | None, stored: Mapping[str, Any] | None = None) -> None:
-        """`stored` has the features of the shards that the rows come from, which a `map` has made unknown."""
+    def __init__(self, features: datasets.Features | None) -> None:
         self._features: dict[str, Any] = dict(features or {})
-        self._stored = stored or {}
         self._once = Once()
         #: The field that each column is written as.
         self.fields: dict[str, str] = {}
@@ -242,8 +228,6 @@ class RowEncoder:
             self._name(column, column if _fits(column, value) else f"{column}.{_extension_for(value, feature)}")
         field = self.fields[column]
         extension, compressed = content_type(field)
-        if extension == "npy" and isinstance(value, list):
-            value = _narrowed(_array(value), feature or self._stored.get(column))
         if not isinstance(value, bytes):
             if extension not in _ENCODERS:
                 raise TypeError(f"it has a value of type {type(value).__name__}")

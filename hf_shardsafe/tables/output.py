@@ -15,7 +15,8 @@ import datasets
 import yaml
 from huggingface_hub import DatasetCardData
 
-from hf_shardsafe.errors import ShardSafeError, printable
+from hf_shardsafe.decode.tar_rows import DecodeTar
+from hf_shardsafe.errors import ShardSafeError, printable, warn
 from hf_shardsafe.formats.base import Format, KeySplit, ParseOptions, Record
 from hf_shardsafe.index.manifest import FOLDER
 from hf_shardsafe.storage.atomic import write_atomically
@@ -24,7 +25,9 @@ from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.tables.indexer import Indexer
+from hf_shardsafe.tables.small_fields import SmallFields
 from hf_shardsafe.tables.spool import ShardSizing, Spool, cut_into_shards
+from hf_shardsafe.tables.table_files import table_files
 
 _WORK_SUFFIX = ".shardsafe-partial"
 
@@ -117,19 +120,24 @@ class OutputFolder:
         self._shards[split], self._records[split] = paths, records
 
     def finish(
-        self, features: datasets.Features | None = None, key_split: KeySplit = "first", jobs: int = 1
+        self,
+        features: datasets.Features | None = None,
+        key_split: KeySplit = "first",
+        jobs: int = 1,
+        *,
+        with_metadata: bool = False,
     ) -> Written:
         """Index the shards, add the card, and give the folder its name."""
         paths = [path for split in self._shards.values() for path in split]
         if not paths:
             raise ShardSafeError("There is no record to write.")
-        self._index(paths, key_split, jobs)
+        self._index(paths, key_split, jobs, with_metadata=with_metadata)
         (self._draft / "README.md").write_text(self._card(features, key_split), encoding="utf-8")
         self._check_vacant()  # again, since writing may have taken hours
         self._move_into_place()
         return Written(str(self.path), self._records, [str(self.path / path.name) for path in paths])
 
-    def _index(self, paths: Sequence[Path], key_split: KeySplit, jobs: int) -> None:
+    def _index(self, paths: Sequence[Path], key_split: KeySplit, jobs: int, *, with_metadata: bool) -> None:
         shards = [describe_local(str(path)) for path in paths]
         parsing = ParseOptions(self._storage.limits, key_split=key_split)
         with Session() as session:
@@ -139,8 +147,21 @@ class OutputFolder:
             if found != written:
                 raise MergedRecordsError(f"{written:,} records were written, but they read back as {found:,}.")
             files, _ = indexer.files()
-        for url, content in files.items():
-            write_atomically(Path(url), [content])
+            for url, content in files.items():
+                write_atomically(Path(url), [content])
+            if with_metadata:
+                self._add_metadata(indexer, jobs)
+
+    def _add_metadata(self, indexer: Indexer, jobs: int) -> None:
+        """With it, the output can be queried and joined however large it is, and wherever it is put."""
+        small = SmallFields(DecodeTar(limits=self._storage.limits))
+        try:
+            tables = table_files(indexer, small, self.scratch, jobs, force=True)
+        except ShardSafeError as error:  # the shards are whole, and may have taken hours
+            warn(f"The output has no table of metadata: {error}")
+            return
+        for url, path in tables.items():
+            path.rename(url)
 
     def _card(self, features: datasets.Features | None, key_split: KeySplit) -> str:
         # File names alone would not keep splits such as test_clean and test_other apart.

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.inference import Shape, merge
@@ -41,8 +42,6 @@ class Input:
     features: datasets.Features | None = None
     #: Names the data, if this rank's rows are a share that `write` has cut from it.
     divided: str = ""
-    #: The features of the shards behind a stream.
-    stored: Mapping[str, Any] | None = None
 
 
 def write(
@@ -63,7 +62,7 @@ def write(
     are numbered.
 
     Args:
-        rows: A `Dataset`, a stream, any iterable of dicts, or a dict of such splits.
+        rows: A `Dataset`, a stream, a pandas or Arrow table, any iterable of dicts, or a dict of such splits.
         folder: A local folder that is new or empty.
         split: The name of the split, if `rows` is one split.
         shards: The number of shards in each split.
@@ -106,6 +105,10 @@ def _input(rows: Any, rank: int, world_size: int) -> Input:
     """The rows in their plainest form, with media left undecoded where no step needs it decoded."""
     if isinstance(rows, StreamingDataset):
         return _stream_input(rows, rank, world_size)
+    if hasattr(rows, "iloc"):
+        rows = datasets.Dataset.from_pandas(rows, preserve_index=any(rows.index.names))
+    elif isinstance(rows, pa.Table):
+        rows = datasets.Dataset(rows)
     if isinstance(rows, datasets.Dataset):
         shown = rows.format
         if shown["type"] == "custom":  # the transform makes the rows
@@ -135,16 +138,14 @@ def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input
     if world_size > 1 and spec.whole_split == UNSPLIT:
         spec = spec.split_again(rank, world_size)
         divided = f"{spec.node.signature()} of {[catalog.identity for catalog in catalogs(spec.node)]}"
-    decoders = decoders_in(spec.node)
-    stored = {column: feature for decoder in decoders for column, feature in decoder.features.items()}
-    keep = KeepStoredMedia(skips=any(decoder.skips for decoder in decoders))
-    # Arrays stay arrays, as for tensors. As lists they would lose their type.
+    keep = KeepStoredMedia(skips=any(decoder.skips for decoder in decoders_in(spec.node)))
+    # Arrays stay arrays, as for tensors. Making lists of them only costs time.
     stream = stream.derived(spec, mapped(retargeted(spec.node, "tensors"), keep))
-    return Input(stream, stream.features, divided, stored)
+    return Input(stream, stream.features, divided)
 
 
 def _spooled(inputs: Mapping[str, Input], output: OutputFolder, rank: int | None) -> dict[str, Part]:
-    return {name: Part.of(one.rows, RowEncoder(one.features, one.stored), output, rank) for name, one in inputs.items()}
+    return {name: Part.of(one.rows, RowEncoder(one.features), output, rank) for name, one in inputs.items()}
 
 
 def write_alone(inputs: Mapping[str, Input], output: OutputFolder) -> Written:
@@ -164,7 +165,8 @@ def _write_together(inputs: Mapping[str, Input], output: OutputFolder, meeting: 
                 "Give all ranks the same stream, or pass iter(stream) where each rank has loaded files of its own."
             )
         by_rank.append({name: Part.loaded(output.work, **saved) for name, saved in report["parts"].items()})
-    written = _assemble(inputs, by_rank, output)
+    with meeting.busy():
+        written = _assemble(inputs, by_rank, output)
     meeting.conclude(asdict(written))
     return written
 
@@ -196,4 +198,4 @@ def _assemble(inputs: Mapping[str, Input], by_rank: Sequence[Mapping[str, Part]]
         drop_repeats(parts)
         unify_names(parts, fields)
         output.add_split(name, [part.spool for part in parts])
-    return output.finish(card_features(fields, shapes, given))
+    return output.finish(card_features(fields, shapes, given), with_metadata=True)

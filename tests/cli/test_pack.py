@@ -107,6 +107,7 @@ def test_push_uploads_shards_index_and_card_in_one_commit(tmp_path, command, hub
     assert hub.stats()["commits"] == 1
     dataset = hf_shardsafe.load_dataset(hub.repo, split="train", streaming=True, limits={"remote_scan_bytes": 0})
     assert (len(dataset), dataset.features["cls"].names) == (2, ["cat", "dog"])
+    assert [row["png_bytes"] for row in hf_shardsafe.metadata(dataset)] == [len(picture(0)), len(picture(1))]
     card = (hub.root / "README.md").read_text()
     assert card.startswith("---\nlicense: mit\n")
     assert card.endswith("# Pets\n")

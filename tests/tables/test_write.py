@@ -1,9 +1,13 @@
 import io
 import json
 import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from datasets.distributed import split_dataset_by_node
 from PIL import Image
@@ -12,6 +16,7 @@ from support.shards import load, numbers, unregistered, write_shards
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning, compat, write
+from hf_shardsafe.tables.meeting import Meeting
 
 
 def jpeg(number, kind="jpeg"):
@@ -54,6 +59,7 @@ def test_rows_come_back_from_even_indexed_shards_that_stock_loads(tmp_path):
     assert [len(list(tarfile.open(path))) // 5 for path in written.shards] == [4, 3, 3]  # noqa: SIM115
     ours = loaded(tmp_path / "out", limits={"local_scan_bytes": 0})
     assert len(ours) == 10
+    assert [row["score.json"] for row in hf_shardsafe.metadata(ours)] == [row["score"] for row in rows]
     with unregistered():
         stock = list(datasets.load_dataset(str(tmp_path / "out"), split="train", streaming=True))
     for read in (list(ours), stock):
@@ -168,6 +174,12 @@ def test_stock_loads_rows_that_differ(tmp_path, streaming):
         assert found == [(one["Caption"], not one["png"], one["raw"], one.get("json")) for one in map(row, range(7))]
 
 
+@pytest.mark.parametrize("kind", [pd.DataFrame, pa.table])
+def test_a_table_gives_its_rows(tmp_path, kind):
+    write(kind({"__key__": ["a", "b"], "cls": [4, 5]}), tmp_path / "out")
+    assert members(tmp_path / "out") == {"a.cls": b"4", "b.cls": b"5"}
+
+
 def test_a_dict_gives_splits(tmp_path):
     write({"test_clean": [{"cls": 1}], "test_other": [{"cls": 2}, {"cls": 3}]}, tmp_path / "out")
     splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
@@ -263,6 +275,20 @@ def test_each_rank_writes_its_part(tmp_path, uneven):
     assert loaded(tmp_path / "formats").features.keys() == {"image.png", "__key__", "__url__"}
     assert "rank 0: Rank 1 failed, so nothing was written: ZeroDivisionError" in output
     assert not (tmp_path / "failed").exists()
+
+
+@pytest.mark.slow
+def test_ranks_wait_for_as_long_as_rank_0_is_busy(tmp_path):
+    for name in ("0", "1"):
+        (tmp_path / name).mkdir()
+    first, second = (Meeting(tmp_path, tmp_path / str(rank), rank, 2, wait_seconds=0.5) for rank in range(2))
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(second.report, "part")
+        with first.busy():
+            assert first.collect() == ["part"]
+            time.sleep(1.6)
+            first.conclude("whole")
+        assert result.result(10) == "whole"
 
 
 def test_a_rank_that_writes_alone_is_told_how(tmp_path, monkeypatch):
