@@ -16,9 +16,11 @@ from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.hf.dataset.decoders import codec_of
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.hf.transforms.columns import Rename
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map, mapped
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
@@ -119,6 +121,12 @@ def _join_shards(spec: DatasetSpec, sources: Sequence[Leaf], other: _OtherShards
     return prepared, JoinShards(prepared.folder, other.features, _shard_numbers(prepared), other.node)
 
 
+def _keeps_keys(op: RowOp) -> bool:
+    if isinstance(op, Rename):
+        return "__key__" not in op.new_names.values()
+    return isinstance(op, Decode) or op.ignores_values
+
+
 class _OtherShards(InputTable):
     """The keys of indexed shards whose rows `node` can make one at a time, in stored order."""
 
@@ -137,8 +145,11 @@ class _OtherShards(InputTable):
         spec = spec_of(other, "join()")
         *steps, source = spec.node.walk()
         ops = [step.op for step in reversed(steps) if isinstance(step, Map)]
-        keeps_keys = all(isinstance(op, Decode) or op.ignores_values for op in ops)
-        if not spec.features or not keeps_keys or not all(isinstance(step, Map | Shuffle) for step in steps):
+        if (
+            not spec.features
+            or not all(map(_keeps_keys, ops))
+            or not all(isinstance(step, Map | Shuffle) for step in steps)
+        ):
             return None
         if not isinstance(source, IndexedShards):
             check_narrowable(spec, "join()")  # raises, since the shards have no index

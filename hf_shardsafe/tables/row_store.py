@@ -24,6 +24,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
+from hf_shardsafe.errors import MissingFileError
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.tables.spellings import Strings
 
@@ -141,6 +142,11 @@ class Pages:
 
 @contextmanager
 def open_slots(folder: Path) -> Iterator[Slots]:
+    if not folder.is_dir():
+        raise MissingFileError(
+            f"The join that was prepared in {folder} is gone. Call join() on the machine that reads the dataset, "
+            "and keep its cache while the job runs."
+        )
     with (folder / "slots").open("rb", buffering=0) as slots:
         yield Slots(folder, slots.fileno())
 

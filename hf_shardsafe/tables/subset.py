@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -16,6 +18,7 @@ from hf_shardsafe.tables.inputs import input_table
 from hf_shardsafe.tables.prepared import Prepared
 from hf_shardsafe.tables.small_fields import key_array
 from hf_shardsafe.tables.sources import check_narrowable, leaves, narrowed
+from hf_shardsafe.tables.text_files import as_utf8
 
 _TABLES = str, os.PathLike, Mapping, pa.Table, pa.RecordBatch, datasets.Dataset, datasets.IterableDataset
 
@@ -29,7 +32,8 @@ def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__")
 
     Args:
         dataset: A streaming dataset of indexed tar shards, before any `take`, `skip` or `shard`.
-        rows: Rows of `metadata(dataset)`, any other table or file that `join` takes, or a list of keys.
+        rows: Rows of `metadata(dataset)`, any other table or file that `join` takes, a list of keys, or a
+            `.txt` file with a key on each line.
         on: The column of `rows` that holds the keys.
 
     Example:
@@ -48,8 +52,17 @@ def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__")
     return dataset.derived(narrowed(spec, matched, "subset()"))
 
 
+def _listed_keys(rows: Any, on: str) -> list[str] | None:
+    """The lines of a local text file that has a key on each, and no header."""
+    if not isinstance(rows, str | os.PathLike) or (path := Path(rows)).suffix != ".txt" or not path.is_file():
+        return None
+    lines = [line.strip() for line in as_utf8(path.read_bytes(), str(path)).decode().splitlines() if line.strip()]
+    return None if not lines or on in re.split(r'[,;\t|" ]', lines[0]) else lines
+
+
 def _as_table(rows: Any, on: str) -> Any:
-    """A list, an array or a column of keys becomes a table. All else stays as it is."""
+    """A list, an array, a column or a text file of keys becomes a table. All else stays as it is."""
+    rows = _listed_keys(rows, on) or rows
     if isinstance(rows, _TABLES) or hasattr(rows, "columns") or not isinstance(rows, Iterable):
         return rows
     if isinstance(rows, pa.Array | pa.ChunkedArray):

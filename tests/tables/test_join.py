@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import shutil
 
 import datasets
 import numpy as np
@@ -195,6 +196,21 @@ def test_a_stream_of_unknown_features_is_joined_whole_on_every_rank(tmp_path):
     other = split_dataset_by_node(dataset.map(late, remove_columns=["cls", "json"]), 1, 2)
     rows = [(row["value"], row["tag"]) for row in join(dataset, other)]
     assert rows == [(None if n < 300 else n / 2, "x" if n == 599 else None) for n in range(600)]
+
+
+def test_other_shards_go_by_the_column_that_is_named_key(tmp_path):
+    dataset = load(
+        write_shards(tmp_path, [3], members=lambda n: [(f"{n}.cls", b"%d" % n), (f"{n}.txt", b"%d" % (2 - n))])
+    )
+    other = dataset.rename_columns({"__key__": "old", "txt": "__key__"})
+    assert numbers(join(dataset.remove_columns("cls"), other)) == [2, 1, 0]
+
+
+def test_a_cache_that_was_deleted_is_named(uneven, cache):
+    joined = join(load(uneven), FRAME, on="key")
+    shutil.rmtree(cache / "shardsafe" / "tables-v1")
+    with pytest.raises(ShardSafeError, match="is gone"):
+        list(joined)
 
 
 def test_the_tables_of_img2dataset(tmp_path):

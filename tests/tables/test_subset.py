@@ -169,6 +169,12 @@ def test_keys_that_repeat_need_their_shard(tmp_path):
         assert numbers(subset(load(tmp_path / "here" / "shard-000.tar"), rows)) == [1]
 
 
+@pytest.mark.parametrize("header", ["", "__key__\n"])
+def test_a_text_file_of_keys(uneven, tmp_path, header):
+    (tmp_path / "keys.txt").write_text(f"{header}000007\r\n000005 \r\n\r\n", encoding="utf-8-sig")
+    assert numbers(subset(load(uneven), tmp_path / "keys.txt")) == [5, 7]
+
+
 def test_unknown_keys_are_reported_each_time(uneven):
     for _ in range(2):
         with pytest.warns(ShardSafeWarning, match="2 of the 3 rows .* such as 'x', 'y'"):
