@@ -48,7 +48,7 @@ def main() -> None:
             OPENBLAS_NUM_THREADS="1",
         )
         peers = ", ".join(
-            f"{name} {version(name)}" for name in ("datasets", "webdataset", "megatron-energon", "spdl-io")
+            f"{name} {version(name)}" for name in ("datasets", "webdataset", "megatron-energon", "spdl-io", "datago")
         )
         print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {peers}")
         for section in sections:
