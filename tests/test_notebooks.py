@@ -15,6 +15,7 @@ SHOWN = {
     "explore": {"Streaming dataset": 1, "<img ": 6 + 5 + 12 + 12, 'class="broken"': 1, "ShardSafeWarning": 1},
     "few_shards": {"<svg": 1, ">rank 7</text>": 1, ">stock: steps</th>": 2},
     "resume": {"<svg": 1, ">rank 3</text>": 1},
+    "subset_and_join": {"<img ": 6 + 6, "<svg": 1, "wrote 300 records in 3 shards": 1, "held-out crops are right": 1},
 }
 MOST_BYTES = 400_000
 
