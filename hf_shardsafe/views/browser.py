@@ -39,6 +39,10 @@ class Browser(Sequence[Any]):
         limit = END if positions.stop >= END else positions[-1] + 1
         return range(positions.start, self._rows.length(limit), positions.step)
 
+    def _readable(self, positions: Sequence[int]) -> Sequence[int]:
+        """A run of neighbours finds its own end as it is read."""
+        return positions if isinstance(positions, range) and positions.step == 1 else self._existing(positions)
+
     def _read(self, positions: Sequence[int]) -> Iterator[Any]:
         present = self._rows.spec.output_format.for_rows()
         return (present(row) if present and row is not None else row for row in self._rows.read(positions))
@@ -50,8 +54,7 @@ class Browser(Sequence[Any]):
         return bool(self._existing(self._positions[:1]))
 
     def __iter__(self) -> Iterator[Any]:
-        is_one_run = isinstance(self._positions, range) and self._positions.step == 1
-        return self._read(self._positions if is_one_run else self._existing(self._positions))
+        return self._read(self._readable(self._positions))
 
     def __getitem__(self, where: Any) -> Any:
         """A row for an integer or a key, and another view for a slice."""
@@ -109,7 +112,7 @@ class Browser(Sequence[Any]):
     def _shown(self, positions: Sequence[int]) -> list[Shown]:
         """The rows, with an error in the place of each one that cannot be read."""
         with suppress(*RECORD_ERRORS):
-            return [row or {} for row in self._rows.read(self._existing(positions), self._rows.encoded_node)]
+            return [row or {} for row in self._rows.read(self._readable(positions), self._rows.encoded_node)]
         shown: list[Shown] = []
         for position in positions:
             exists = False

@@ -21,6 +21,7 @@ from hf_shardsafe.views.places import Places
 
 _LEAST_BYTES_PER_DRAW = 128 << 10
 _RECORDS_PER_DRAW = 4
+_SHORTEST_STRIDE = 16 << 10
 _MOST_ROUNDS = 8
 #: A search for a record's start passes over up to this many, so it never finds a shard's first ones.
 _PASSED_OVER = 3
@@ -50,27 +51,38 @@ class _Draw(NamedTuple):
 
 
 @dataclass
-class _ExactFile:
-    """Fetches just the bytes that are read, since a search for a header makes no use of any beyond."""
+class _SearchedFile:
+    """For a search that reads on until it meets a header, and then hops from one header to the next.
+
+    A read that continues the last one fetches `stride` bytes, and a hop only its own.
+    """
 
     session: Session
     shard: Shard
     storage: StorageConfig
+    stride: int
+    _held: bytes = b""
+    _held_from: int = 0
 
     @property
     def size(self) -> int | None:
         return self.shard.size
 
     def read(self, offset: int, size: int) -> bytes:
+        held_until = self._held_from + len(self._held)
         if self.size is not None and offset >= self.size:
             return b""
-        return self.session.read(self.shard, self.storage, offset, offset + size)
+        if offset < self._held_from or offset + size > held_until:
+            continues = bool(self._held) and self._held_from <= offset <= held_until
+            stop = offset + (max(size, self.stride) if continues else size)
+            self._held, self._held_from = self.session.read(self.shard, self.storage, offset, stop), offset
+        return self._held[offset - self._held_from : offset - self._held_from + size]
 
     def check(self) -> None:
         """Each answer was checked as it came."""
 
     def close(self) -> None:
-        """Nothing is held."""
+        self._held = b""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +129,8 @@ def _by_offset(session: Session, source: Source, count: int, chance: random.Rand
 def _record_near(session: Session, source: Source, draw: _Draw) -> Place | None:
     """A record soon after the drawn byte. At the end of the shard, the search goes on at its start."""
     catalog = source.catalog
-    file = _ExactFile(session, session.probe(catalog.shards[draw.shard], catalog.storage), catalog.storage)
+    shard = session.probe(catalog.shards[draw.shard], catalog.storage)
+    file = _SearchedFile(session, shard, catalog.storage, stride=max(catalog.record_bytes // 3, _SHORTEST_STRIDE))
     if not catalog.shard_format.compression(file):
         drawn_byte = int(draw.fraction * (file.size or 0))
         parsing = catalog.with_rule_of(draw.shard, source.parsing)

@@ -80,10 +80,12 @@ def test_a_display_does_not_follow_a_filter_past_the_remote_limit(remote):
     assert records <= 40
 
 
-def test_a_sample_costs_about_its_own_bytes_and_says_how_it_was_drawn(remote, scans):
+def test_a_sample_costs_about_its_own_bytes_and_says_how_it_was_drawn(remote, hub, scans):
     view = browse(remote().map(lambda row: {"twice": 2 * row["cls"]}))
+    hub.reset()
     with pytest.warns(ShardSafeWarning, match="by byte offset, which favours large records"):
         rows, records = cost(lambda: list(view.sample(12, seed=0)))
+        assert hub.stats()["requests"] <= 12 * 12
         again, other = view.sample(12, seed=0), view.sample(12, seed=1)
     assert len(set(numbers(rows))) == len(again) == 12
     assert all(row["bin"] == random.Random(row["twice"] // 2).randbytes(RECORD_BYTES) for row in rows)
