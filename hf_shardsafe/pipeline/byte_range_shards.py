@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from hf_shardsafe.pipeline.byte_range_cursors import (
@@ -26,6 +26,15 @@ from hf_shardsafe.storage.session import Session
 
 _MOST_PROBES = 256
 _GUESSED_RECORD_BYTES = 4096
+
+
+@dataclass
+class _EpochOrder:
+    """Keeps the parts that were asked for, since rebalancing needs those of the whole job, more than once."""
+
+    whole: RangeCutter
+    of_rank: dict[tuple[int, int], RangeCutter] = field(default_factory=dict)
+    of_consumer: dict[Consumer, list[ByteRange]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +67,10 @@ class ByteRangeShards(Source):
     def _cutter(self, ranges: Sequence[ByteRange], sizes: Sequence[int]) -> RangeCutter:
         return RangeCutter(ranges, sizes, whole=self._stays_whole)
 
-    def _epoch_order(self, context: Context, sizes: Sequence[int]) -> RangeCutter:
+    def _epoch_order(self, context: Context, sizes: Sequence[int]) -> _EpochOrder:
         """All shards in a row. A shuffle scatters blocks of them, which evens out the ranks and mixes their batches."""
         made_for = context.epoch if self.shuffle else None, context.ranks
-        latest: dict[object, RangeCutter] = context.session.once((self, "order", id(sizes)), dict)
+        latest: dict[object, _EpochOrder] = context.session.once((self, "order", id(sizes)), dict)
         if made_for not in latest:
             if self.shuffle and context.ranks > 1 and not self._stays_whole:
                 ranges = cut_blocks(sizes, context.ranks, self.catalog.record_bytes)
@@ -70,16 +79,26 @@ class ByteRangeShards(Source):
             if self.shuffle:
                 ranges = _permuted(ranges, derive_key("scatter", context.epoch))
             latest.clear()
-            latest[made_for] = self._cutter(ranges, sizes)
+            latest[made_for] = _EpochOrder(self._cutter(ranges, sizes))
         return latest[made_for]
 
     def share(self, context: Context, consumer: Consumer) -> list[ByteRange]:
         """What a consumer reads, in the order that it opens them."""
-        sizes, rank = self.sizes(context.session, probe=consumer.total > 1), consumer.rank
-        if self.shuffle:  # records change rank even when there is one shard
-            rank = (rank + derive_key("scatter", context.epoch)) % consumer.world_size
-        ranges = self._epoch_order(context, sizes).part(consumer.world_size, rank)
-        ranges = self._cutter(ranges, sizes).part(consumer.num_workers, consumer.worker)
+        sizes = self.sizes(context.session, probe=consumer.total > 1)
+        order = self._epoch_order(context, sizes)
+        if consumer not in order.of_consumer:
+            order.of_consumer[consumer] = self._cut_share(context, consumer, order, sizes)
+        return order.of_consumer[consumer]
+
+    def _cut_share(
+        self, context: Context, consumer: Consumer, order: _EpochOrder, sizes: Sequence[int]
+    ) -> list[ByteRange]:
+        rank, world_size = consumer.rank, consumer.world_size
+        if (rank, world_size) not in order.of_rank:
+            turn = derive_key("scatter", context.epoch) if self.shuffle else 0  # even one shard then changes rank
+            ranges = order.whole.part(world_size, (rank + turn) % world_size)
+            order.of_rank[rank, world_size] = self._cutter(ranges, sizes)
+        ranges = order.of_rank[rank, world_size].part(consumer.num_workers, consumer.worker)
         if not self.shuffle:
             return ranges
         if not self._stays_whole:
@@ -120,7 +139,8 @@ class ByteRangeShards(Source):
 
     def unread(self, context: Context, position: Position) -> float:
         saved = expect(UnreadBytes, position)
-        ranges = [*saved.lanes, *(one for one, _ in self._unopened(context, saved))]
+        queued = [one for entry in saved.queue for one in self.expand(context, entry)]
+        ranges = [*saved.lanes, *queued[saved.opened :]]
         size = self._cutter(ranges, self.sizes(context.session)).total_bytes
         in_windows = sum(window.stop - window.start for window in saved.windows)
         return in_windows + size / (self.catalog.record_bytes or _GUESSED_RECORD_BYTES)

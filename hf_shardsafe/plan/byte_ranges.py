@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -91,9 +90,11 @@ class RangeCutter:
         mine = []
         for cut in cut_part(self._ends, parts, index):
             source, weight = self._ranges[cut.item], self._weights[cut.item]
-            start, stop = source.unread_start + cut.start // weight, source.unread_start + cut.stop // weight
+            first = source.unread_start
+            start, stop = first + cut.start // weight, first + cut.stop // weight
             if start < stop:
-                mine.append(source.part(start, stop))
+                is_all_of_it = start == first and stop == source.stop
+                mine.append(source if is_all_of_it else source.part(start, stop))
         return mine
 
 
@@ -118,9 +119,11 @@ def cut_blocks(sizes: Sequence[int], ranks: int, record_bytes: int) -> list[Byte
 
 def widen(ranges: Sequence[ByteRange], sizes: Sequence[int], lanes: int, record_bytes: int) -> list[ByteRange]:
     """Cut a few long ranges into about `lanes`, so that a window draws on many places."""
+    if 2 * len(ranges) > lanes:
+        return list(ranges)
     result = []
     for one in ranges:
-        size = sizes[one.shard] * Fraction(one.stop - one.start, WHOLE_SHARD)
+        size = sizes[one.shard] * (one.stop - one.start) // WHOLE_SHARD
         parts = min(lanes // len(ranges), size // _shortest(record_bytes))
         result += _even_parts(one, parts) if parts > 1 and one.after is None else [one]
     return result
