@@ -19,7 +19,7 @@ os.environ.update(_HUB.env, HF_HOME=_HOME, HF_DATASETS_DISABLE_PROGRESS_BARS="1"
 import datasets  # noqa: E402
 
 import hf_shardsafe  # noqa: E402
-from hf_shardsafe.index import catalog  # noqa: E402
+from hf_shardsafe.index import lookup  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 settings.register_profile(
@@ -59,5 +59,5 @@ def uneven(tmp_path):
 def scans(monkeypatch):
     """The names of the shards that have been scanned."""
     scanned = []
-    monkeypatch.setattr(catalog, "scan", lambda *args, real=catalog.scan: scanned.append(args[2].name) or real(*args))
+    monkeypatch.setattr(lookup, "scan", lambda *args, real=lookup.scan: scanned.append(args[2].name) or real(*args))
     return scanned

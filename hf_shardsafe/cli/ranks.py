@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hf_shardsafe.index.catalog import SharedScan
+from hf_shardsafe.index.sharing import SharedScan
 
 
 @contextmanager

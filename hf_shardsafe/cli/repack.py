@@ -15,8 +15,9 @@ from hf_shardsafe.cli.unsorted import gathered
 from hf_shardsafe.errors import ShardError, ShardSafeError, warn
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
-from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.tables.output import MergedRecordsError

@@ -22,9 +22,11 @@ from hf_shardsafe.formats.tar.layout import Finding, LayoutSurvey
 from hf_shardsafe.formats.tar.names import scattered
 from hf_shardsafe.hf.builder.features import unmatched_features
 from hf_shardsafe.hf.builder.resolver import SourceResolver
-from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import Discovery
 from hf_shardsafe.index.entry import checksum_key
+from hf_shardsafe.index.offsets import Offsets
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
@@ -103,7 +105,7 @@ class _ShardChecker:
         indexed: list[_Place] = []
         try:
             for page_number in range(len(entry.page_ends)):
-                page = catalog.read_page(session, entry, page_number)
+                page = Offsets(catalog, session).read_page(entry, page_number)
                 indexed += map(_Place, page.offsets.tolist(), page.key_checksums.tolist())
         except ValueError:
             return f"its offsets in the index are corrupt. {_REINDEX}"

@@ -102,7 +102,7 @@ def job_store() -> JobStore | None:
 
 @dataclass(frozen=True)
 class SharedWork:
-    """An `index.catalog.SharedScan`. A rank only waits for work that another has already begun."""
+    """An `index.sharing.SharedScan`. A rank only waits for work that another has already begun."""
 
     store: JobStore
     seconds: float

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_shardsafe.formats.base import Record
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import NodeRead, OneInput
 from hf_shardsafe.pipeline.streaming import Row
@@ -52,7 +53,9 @@ class TokenBlocks(OneInput):
         token -= int(ends[number])
         record, page = int(catalog.ends(session)[number] - catalog.counts(session)[number]), 0
         while True:
-            passed = np.concatenate([[0], catalog.page(session, number, page).key_checksums.cumsum(dtype=np.int64)])
+            passed = np.concatenate(
+                [[0], Offsets(catalog, session).page(number, page).key_checksums.cumsum(dtype=np.int64)]
+            )
             if token < passed[-1]:
                 index = int(passed.searchsorted(token, "right")) - 1
                 return record + index, token - int(passed[index])

@@ -8,6 +8,7 @@ from hf_shardsafe.errors import ShardError, StaleIndexError
 from hf_shardsafe.formats.base import Batch, CorruptRecord, MisalignedError, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import checksum_key
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.ranges import RangeReader, read_range
 
@@ -85,8 +86,8 @@ def _aligned(
     context: Context, catalog: Catalog, number: int, first: int, stop: int, batches: Iterator[Batch]
 ) -> Iterator[Batch]:
     """Each record at the position that its offset has in the index, and damage at the positions of the lost ones."""
-    session, marked = context.session, catalog.entry(context.session, number).marked
-    places = (catalog.locate(session, number, record) for record in range(first, stop))
+    offsets, compares_keys = Offsets(catalog, context.session), catalog.entry(context.session, number).marked
+    places = (offsets.locate(number, record) for record in range(first, stop))
     place = next(places, None)
     damage: CorruptRecord | None = None
     unplaced: list[CorruptRecord] = []
@@ -109,7 +110,7 @@ def _aligned(
                 unplaced.append(damage := item)
                 continue
             held += lost_before(item.offset)
-            if place and place[0] == item.offset and (not marked or place[1] == checksum_key(item.key)):
+            if place and place[0] == item.offset and (not compares_keys or place[1] == checksum_key(item.key)):
                 held.append(item)
                 place = next(places, None)
             elif damage is None:
@@ -128,10 +129,10 @@ def _aligned(
 def _by_offset(
     context: Context, catalog: Catalog, number: int, first: int, stop: int, total: int, parsing: ParseOptions
 ) -> Iterator[Batch]:
-    session = context.session
-    entry = catalog.entry_with(session, number, total)
-    start, first_checksum = catalog.locate(session, number, first)
-    end = catalog.locate(session, number, stop)[0] if stop < total else None
+    offsets = Offsets(catalog, context.session)
+    entry = catalog.entry_with(context.session, number, total)
+    start, first_checksum = offsets.locate(number, first)
+    end = offsets.locate(number, stop)[0] if stop < total else None
     if not first:
         start = 0
     if entry.compression and (first or end) and entry.restart_points * _WIDEST_USEFUL_SPACING < entry.size:

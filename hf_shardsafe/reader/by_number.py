@@ -12,6 +12,7 @@ import numpy as np
 from hf_shardsafe.formats.base import Batch, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex, checksum_keys
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
@@ -80,7 +81,8 @@ def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool
 
     def locate(places: Integers) -> None:
         number = int(numbers[places[0]])
-        starts[places], stops[places], key_checksums[places] = catalog.extents(session, number, records[places])
+        extents = Offsets(catalog, session).extents(number, records[places], catalog.count(session, number))
+        starts[places], stops[places], key_checksums[places] = extents
         entry = catalog.entry(session, number)
         streamed[places] = entry.compression is not None or not catalog.serves_ranges
         widest_gaps[places] = _widest_gap(catalog, entry, skims)

@@ -16,6 +16,7 @@ import numpy as np
 from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, ParseOptions, as_records
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import Page, checksum_keys
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
@@ -64,7 +65,7 @@ class Gatherer:
         # The index does not say where a shard's last record ends, and `read_span` must check what follows it.
         inner = np.minimum(edges, totals - 1)
         spans = zip(numbers, inner[0].tolist(), (inner[-1] + 1).tolist(), strict=True)
-        pages = [page for span in spans for page in catalog.locate_all(session, *span)]
+        pages = [page for span in spans for page in Offsets(catalog, session).locate_all(*span)]
         index = Page(*map(np.concatenate, zip(*pages, strict=True)))
         lengths = inner[-1] + 1 - inner[0]
         places = inner - inner[0] + lengths.cumsum() - lengths

@@ -18,6 +18,7 @@ from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.restart_points import RestartPoints
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.deferring import FilterUse, already_fetched, fetch_range
 from hf_shardsafe.reader.prefetch import collect
@@ -95,7 +96,7 @@ class RangeReader:
     def _restarts(self, start: int, stop: int | None) -> RestartPoints | None:
         if self._entry is None or not self._entry.restart_points or (not start and stop is None):
             return None
-        return self._catalog.restarts(self._context.session, self._number, start)
+        return Offsets(self._catalog, self._context.session).restarts(self._number, start)
 
     def _open(self, limit: int | None, skims: bool) -> File:
         session, catalog = self._context.session, self._catalog

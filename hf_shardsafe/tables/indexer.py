@@ -12,10 +12,12 @@ from itertools import takewhile
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError
 from hf_shardsafe.formats.base import Format, ParseOptions
-from hf_shardsafe.index.catalog import Catalog, SharedScan
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import Discovery, IndexInfo
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.manifest import FOLDER, PACK_NAME, encode_index
+from hf_shardsafe.index.offsets import Offsets
+from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
@@ -85,12 +87,12 @@ class Indexer:
 
     def _entries(self, place: str, named: dict[str, int]) -> Iterator[tuple[str, ShardIndex, bytes]]:
         for name, number in named.items():
-            pages = self.catalog.all_pages(self.session, number)
+            pages = Offsets(self.catalog, self.session).all_pages(number)
             yield name, self.catalog.entry(self.session, number), pages
         # A run over some of a folder's shards keeps what an earlier run found for the others.
         for name, entry in (self._discovery.manifest(place, "") or {}).items():
             if name not in named and (self.output or self.lister.find(posixpath.dirname(place), name)):
-                yield name, entry, self.catalog.stored(self.session, entry, 0, entry.stored_bytes)
+                yield name, entry, Offsets(self.catalog, self.session).stored(entry, 0, entry.stored_bytes)
 
     def files(self) -> tuple[dict[str, bytes], list[str]]:
         """What to write, in order, and what to remove. The last pack stays, for the jobs that are reading it."""

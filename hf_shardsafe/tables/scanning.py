@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
-from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.storage.session import Session
 
 _WORTH_PROCESSES = 256 << 20

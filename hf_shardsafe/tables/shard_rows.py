@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from hf_shardsafe.errors import ShardSafeError, StaleIndexError, warn
-from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard

@@ -24,7 +24,8 @@ from hf_shardsafe.decode.members import DECODERS, content_type, load_json
 from hf_shardsafe.decode.tar_rows import DecodeTar, column_of
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError, printable
 from hf_shardsafe.formats.base import Batch, CorruptRecord, Record, no_field
-from hf_shardsafe.index.catalog import Catalog, progress
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard, read_span
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.tables.values import infer_array

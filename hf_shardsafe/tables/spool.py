@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.formats.base import Format, Record
-from hf_shardsafe.index.catalog import progress
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import even_part
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hf_shardsafe.errors import StaleIndexError
-from hf_shardsafe.index.catalog import progress
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.tables.files import version_of
 from hf_shardsafe.tables.indexer import Indexer
 from hf_shardsafe.tables.published import (

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import NodeRead
 from hf_shardsafe.pipeline.subset import Subset
@@ -42,7 +43,9 @@ class Extent(NamedTuple):
         if self.catalog.entry(session, self.shard).compression:
             return self.likely_bytes()
         if self.chosen is not None:
-            found = self.catalog.extents(session, self.shard, self.chosen)
+            found = Offsets(self.catalog, session).extents(
+                self.shard, self.chosen, self.catalog.count(session, self.shard)
+            )
             return int((found.stops - found.starts).sum())
         return self._offset_of(session, self.stop) - self._offset_of(session, self.first)
 
@@ -51,7 +54,7 @@ class Extent(NamedTuple):
             return self.shard_size
         if record == 0:
             return 0
-        offset, _ = self.catalog.locate(session, self.shard, record)
+        offset, _ = Offsets(self.catalog, session).locate(self.shard, record)
         return offset
 
 

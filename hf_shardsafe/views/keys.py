@@ -9,6 +9,7 @@ import numpy as np
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map
@@ -53,6 +54,6 @@ def _with_checksum(session: Session, source: IndexedShards, checksum: int) -> It
     for shard, count in enumerate(catalog.counts(session).tolist()):
         entry = catalog.entry(session, shard)
         for page in range(len(entry.page_ends) if entry.marked else 0):
-            matches = np.flatnonzero(catalog.page(session, shard, page).key_checksums == checksum)
+            matches = np.flatnonzero(Offsets(catalog, session).page(shard, page).key_checksums == checksum)
             yield from source.indexes_of(first + page * PAGE_RECORDS + matches).tolist()
         first += count

@@ -23,7 +23,7 @@ from hf_shardsafe.cli.main import main
 from hf_shardsafe.compat import list_of
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tfrecord.format import TFRecords
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 
 LABEL = Features({"cls": Value("int64")})
 quiet = pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
@@ -184,7 +184,7 @@ def test_existing_indexes_spare_the_scan(tmp_path, monkeypatch, sidecar):
         assert main(["index", str(tmp_path / "data")]) == 0
     else:
         create_index(path, str(tmp_path / "data" / sidecar))
-    monkeypatch.setattr(catalog, "scan", None)
+    monkeypatch.setattr(lookup, "scan", None)
     options = {"features": LABEL, "limits": {"local_scan_bytes": 0}, "cache_dir": str(tmp_path / "cold")}
     dataset = hf_shardsafe.load_dataset(str(tmp_path / "data"), split="train", streaming=True, **options)
     assert (len(dataset), flat(by_rank(dataset, 3))) == (30, list(range(30)))

@@ -15,7 +15,7 @@ from hf_shardsafe import ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.formats.tar.format import Tar
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 from hf_shardsafe.index.manifest import encode_index
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
@@ -54,13 +54,13 @@ def test_only_new_and_changed_shards_are_scanned(indexed, tmp_path, scans):
 def test_indexing_continues_after_an_interruption(tmp_path, scans, monkeypatch):
     write_shards(tmp_path, COUNTS)
 
-    def interrupted(*args, real=catalog.scan):
+    def interrupted(*args, real=lookup.scan):
         if args[2].name == "shard-002.tar":
             raise KeyboardInterrupt
         return real(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(catalog, "scan", interrupted)
+        patch.setattr(lookup, "scan", interrupted)
         assert main(["index", str(tmp_path), "--jobs", "1"]) == 130
     assert main(["index", str(tmp_path)]) == 0
     assert scans == ["shard-000.tar", "shard-001.tar", "shard-002.tar"]
@@ -300,7 +300,7 @@ def test_a_version_1_index_keeps_counting_hidden_members(tmp_path):
     (tmp_path / "a.tar").write_bytes(pack(members))
     with Session() as session:
         shard = describe_local(str(tmp_path / "a.tar"))
-        entry = catalog.scan(session, StorageConfig(), shard, Tar(), ParseOptions(keep_hidden=True))
+        entry = lookup.scan(session, StorageConfig(), shard, Tar(), ParseOptions(keep_hidden=True))
     (tmp_path / ".shardsafe").mkdir()
     for name, content in encode_index([("a.tar", entry, entry.pages)], "tar").items():
         (tmp_path / ".shardsafe" / name).write_bytes(content)

@@ -15,7 +15,7 @@ from support.shards import batches, flat, load, numbers, through_json, write_sha
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hf_shardsafe import DataLoader, ShardSafeError, ShardSafeWarning, token_blocks
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 from hf_shardsafe.storage.shard import traffic
 
 EVERYTHING = list(range(103))
@@ -230,7 +230,7 @@ def test_token_blocks(tmp_path, size, world_size, workers, scale, index, monkeyp
     blocks = token_blocks(load(tmp_path / "*.tar", index=index), "npy", size)
     assert len(blocks) == sum(lengths) // size
     assert np.concatenate([row["npy"] for row in blocks]).tolist() == list(range(len(blocks) * size))
-    monkeypatch.setattr(catalog, "scan", None)  # the lengths now come from the cache
+    monkeypatch.setattr(lookup, "scan", None)  # the lengths now come from the cache
     blocks = token_blocks(load(tmp_path / "*.tar", index=index).shuffle(seed=0), "npy", size)
     seen = []
     for rank in range(world_size):

@@ -14,7 +14,7 @@ from support.shards import batches, load, numbers, through_json
 from hf_shardsafe import DataLoader, ShardSafeError, token_blocks
 from hf_shardsafe.distributed import job
 from hf_shardsafe.hf import ranks
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 
 folder = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -24,7 +24,7 @@ THREE = FILES[:3]
 SCENARIOS = []
 scenario = SCENARIOS.append
 scanned = []
-catalog.scan = lambda *args, real=catalog.scan: scanned.append(args[2].url) or real(*args)
+lookup.scan = lambda *args, real=lookup.scan: scanned.append(args[2].url) or real(*args)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from support.large_job import RANKS, SHARDS, read_one_rank, replace_index_by_cou
 from support.shards import load
 
 from hf_shardsafe import ShardSafeWarning
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def test_another_tools_counts_cost_little_more_than_the_records(hub):
 
 
 def test_a_scan_that_takes_the_whole_shard_is_mentioned(hub, monkeypatch):
-    monkeypatch.setattr(catalog, "_SCAN_WORTH_A_WARNING", 1 << 20)
+    monkeypatch.setattr(lookup, "_SCAN_WORTH_A_WARNING", 1 << 20)
     write_copies(hub.root, 2, 500, 2000)
     replace_index_by_counts(hub.root, 500)
     with pytest.warns(ShardSafeWarning, match=r"Only the count of .*000000\.tar is known.* all 2 MB"):

@@ -9,7 +9,7 @@ from support.shard_cases import pack, picture
 from support.shards import load
 
 from hf_shardsafe import browse, explain
-from hf_shardsafe.index import catalog
+from hf_shardsafe.index import lookup
 
 ATTACK = '<script>alert(1)</script>"><img src=x onerror=alert(1)>'
 
@@ -31,7 +31,7 @@ def test_html_shows_media_and_is_escaped_and_bounded(tmp_path, monkeypatch):
     )
     dataset = load(tmp_path / "<i>.tar")
     with monkeypatch.context() as patch:
-        patch.setattr(catalog, "scan", None)
+        patch.setattr(lookup, "scan", None)
         pages = [dataset._repr_html_(), dataset.shuffle(seed=0)._repr_html_()]
     assert all("not counted yet" in page for page in pages)
     for page in [*pages, browse(dataset)._repr_html_()]:
