@@ -53,6 +53,8 @@ class CorruptRecord:
     error: ShardError
 
 
+#: What stands at one position of a shard.
+Item = Record | CorruptRecord
 #: Holds `Record` and, only when skipping, `CorruptRecord`. A union would cost every reader a check of each item.
 Batch = list[Any]
 

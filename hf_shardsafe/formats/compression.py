@@ -7,7 +7,7 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, cast
 
 from isal import igzip_lib
 
@@ -39,7 +39,7 @@ _MAGIC = {
     "lz4": re.compile(rb"\x04\x22\x4d\x18"),
     "zlib": re.compile(rb"\x78[\x01\x5e\x9c\xda]"),
 }
-_CORRUPT: Any = (OSError, RuntimeError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+_CORRUPT: Any = (OSError, RuntimeError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)  # isal mistypes its error
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 18
 _XZ_MEMORY = 2 << 30
@@ -49,11 +49,26 @@ _SINGLE_SEGMENT = 0x20
 _GZIP_TRAILER_BYTES = 8
 
 
+class _Inflater(Protocol):
+    """What each codec's library offers for one stream."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes | None: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
 def detect(head: bytes) -> str | None:
     return next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
 
 
-def _decompressor(codec: str) -> Any:
+def _decompressor(codec: str) -> _Inflater:
     if codec in ("gzip", "zlib"):
         return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP if codec == "gzip" else igzip_lib.DECOMP_ZLIB)
     if codec == "bzip2":
@@ -66,7 +81,7 @@ def _decompressor(codec: str) -> Any:
         from lz4.frame import LZ4FrameDecompressor
     except ImportError:
         raise ImportError("This data is compressed with lz4. Run `pip install lz4`.") from None
-    return LZ4FrameDecompressor()
+    return cast(_Inflater, LZ4FrameDecompressor())
 
 
 def zstd_window_bytes(head: bytes) -> int:
@@ -87,7 +102,7 @@ def _inflate(
     codec: str,
     pieces: Iterator[bytes],
     position: int = 0,
-    begun: Any = None,
+    begun: _Inflater | None = None,
     on_stream: Callable[[int], None] | None = None,
 ) -> Iterator[bytes]:
     """Every stream of the input in turn. Each library verifies its stream's checksum.

@@ -74,7 +74,7 @@ class CacheSlot:
         try:
             with self.path.open("rb") as file:
                 entry, base, size = unpack_entry(file.readline()), file.tell(), file.seek(0, 2)
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):
             return None
         whole = size == base + entry.stored_bytes
         return replace(entry, pages=Shard(str(self.path)), base=base) if whole else None

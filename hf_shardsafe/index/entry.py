@@ -90,9 +90,9 @@ class ShardIndex:
     restart_points: int = 0
     restart_table_bytes: int = 0
     restart_window_bytes: int = 0
-    #: Whether the pages hold checksums of the keys.
-    marked: bool = True
-    #: The sum of the numbers that they hold in their place, where the scan measured the records.
+    #: False where the offsets came from a list, or a scan kept other numbers in the checksums' place.
+    has_key_checksums: bool = True
+    #: The sum of those numbers.
     measured: int = 0
     pages: bytes | Shard = field(default=b"", repr=False, metadata={"stored": False})
     base: int = field(default=0, metadata={"stored": False})

@@ -126,7 +126,7 @@ def scan(
         restart_points=restarts.points,
         restart_table_bytes=len(restarts.table),
         restart_window_bytes=len(restarts.windows),
-        marked=measure is None,
+        has_key_checksums=measure is None,
         measured=sum(findings.key_checksums) if measure else 0,
         pages=pages + restarts.table + restarts.windows,
     )
@@ -185,4 +185,14 @@ def from_offset_list(
     if codec or lengths.sum() != shard.size or (starts != ends - lengths).any() or lengths.min(initial=1) < 1:
         return None
     page_ends, pages = _paged(starts, np.zeros(len(starts)))
-    return ShardIndex(shard.size or 0, shard.version, None, len(starts), None, {}, page_ends, marked=False, pages=pages)
+    return ShardIndex(
+        size=shard.size or 0,
+        version=shard.version,
+        fingerprint=None,
+        records=len(starts),
+        compression=None,
+        coverage={},
+        page_ends=page_ends,
+        has_key_checksums=False,
+        pages=pages,
+    )

@@ -19,7 +19,7 @@ _KNOWN = re.compile(r"(_?info|sizes|shardindex|.*_stats|dataset_info|features)\.
 _DALI_HEADER = re.compile(rb"v1\.\d+ (\d{1,14})\r?\n")
 _DALI_HEADER_BYTES = 64
 
-Counts = Iterator[tuple[str, Any]]
+Counts = Iterator[tuple[str, object]]
 
 
 def is_sidecar(url: str) -> bool:

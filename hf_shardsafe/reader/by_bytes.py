@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 from hf_shardsafe.errors import StateError, printable, redact
-from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.formats.base import Item, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
@@ -17,7 +16,7 @@ from hf_shardsafe.reader.ranges import RangeReader, codec_of, open_for_a_look
 _HEADERS_AT_A_CUT_BYTES = 12 << 10
 
 #: Records, each after the fields of its `Place`. Naming them for every record would cost a tenth of the time.
-PlacedRecords = list[tuple[tuple[int, int, int | None], Any]]
+PlacedRecords = list[tuple[tuple[int, int, int | None], Item]]
 
 
 def _search_bytes(range_bytes: int, record_bytes: int) -> int:

@@ -86,7 +86,7 @@ def _aligned(
     context: Context, catalog: Catalog, number: int, first: int, stop: int, batches: Iterator[Batch]
 ) -> Iterator[Batch]:
     """Each record at the position that its offset has in the index, and damage at the positions of the lost ones."""
-    offsets, compares_keys = Offsets(catalog, context.session), catalog.entry(context.session, number).marked
+    offsets, compares_keys = Offsets(catalog, context.session), catalog.entry(context.session, number).has_key_checksums
     places = (offsets.locate(number, record) for record in range(first, stop))
     place = next(places, None)
     damage: CorruptRecord | None = None
@@ -148,7 +148,7 @@ def _by_offset(
         for batch in reader.batches(start, end, entry.size):
             if unchecked:
                 check_size()
-                if entry.marked and not parsing.skip and checksum_key(batch[0].key) != first_checksum:
+                if entry.has_key_checksums and not parsing.skip and checksum_key(batch[0].key) != first_checksum:
                     raise catalog.stale(number, f"record {first} has another key")
                 unchecked = False
             yield batch

@@ -16,7 +16,7 @@ from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.deferring import FilterUse
+from hf_shardsafe.reader.filter_use import FilterUse
 from hf_shardsafe.reader.prefetch import Task, collect, run_ahead
 from hf_shardsafe.reader.sizes import held_bytes, leaves_most_unread
 
@@ -112,7 +112,7 @@ def _read_piece(context: Context, catalog: Catalog, piece: _Piece, parsing: Pars
     number, records = piece.number, piece.records
     first, total = int(records[0]), int(catalog.counts(context.session)[number])
     # A reader that skips damage has already compared every key.
-    compares_keys = catalog.entry(context.session, number).marked and not parsing.skip
+    compares_keys = catalog.entry(context.session, number).has_key_checksums and not parsing.skip
     given = 0
     for batch in read_span(context, catalog, number, first, int(records[-1]) + 1, total, parsing, by_offset=True):
         upto = int(records.searchsorted(first + len(batch)))

@@ -50,7 +50,7 @@ class Gatherer:
     def suits(self, numbers: list[int]) -> bool:
         entries = [self._catalog.entry(self._context.session, number) for number in set(numbers)]
         return self._credit >= 0 and all(
-            entry.marked
+            entry.has_key_checksums
             and not entry.compression
             and entry.size < entry.records * BULK_RECORD_BYTES
             and all(records == entry.records for records, _ in entry.coverage.values())

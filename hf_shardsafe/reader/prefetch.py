@@ -31,12 +31,6 @@ def chain_spans(context: Context, catalog: Catalog, spans: Iterable[Iterator[T]]
     return in_turn((primed(context.session, span) for span in spans), ahead)
 
 
-def prefetched(context: Context, spans: Iterable[Iterator[T]], remote: bool) -> Iterator[T]:
-    if not remote:
-        return chain.from_iterable(spans)
-    return in_turn((primed(context.session, span) for span in spans), 0 if context.lane_records else _SPANS_AHEAD)
-
-
 def primed(session: Session, items: Iterator[T]) -> Iterator[T]:
     """Fetch the first item on another thread, which hides the requests that open a remote span."""
     return _after(session.pool("open").submit(lambda: list(islice(items, 1))), items)

@@ -53,7 +53,7 @@ def _with_checksum(session: Session, source: IndexedShards, checksum: int) -> It
     catalog, first = source.catalog, 0
     for shard, count in enumerate(catalog.counts(session).tolist()):
         entry = catalog.entry(session, shard)
-        for page in range(len(entry.page_ends) if entry.marked else 0):
+        for page in range(len(entry.page_ends) if entry.has_key_checksums else 0):
             matches = np.flatnonzero(Offsets(catalog, session).page(shard, page).key_checksums == checksum)
             yield from source.indexes_of(first + page * PAGE_RECORDS + matches).tolist()
         first += count
