@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from hf_shardsafe.decode.aliases import Row
+from hf_shardsafe.pipeline.checksum import content_checksum
 from hf_shardsafe.pipeline.origin import Origin, origin_of, traced
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
@@ -51,30 +49,9 @@ def namesakes_among(shards: Iterable[Shard]) -> dict[str, int]:
     return {url: number for urls in shared for number, url in enumerate(urls)}
 
 
-def _checksum(value: Any, running: int) -> int:
-    """Raises TypeError for an object whose content cannot be read."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            running = running if key == "__url__" else _checksum(item, running)
-        return running
-    if isinstance(value, list | tuple):
-        if all(type(item) in (int, float) for item in value):
-            return zlib.crc32(repr(value).encode(), running)
-        for item in value:
-            running = _checksum(item, running)
-        return running
-    if value is None or isinstance(value, str | int | float):
-        return zlib.crc32(repr(value).encode(), running)
-    if isinstance(value, bytes):
-        return zlib.crc32(value, running)
-    if (array := np.asarray(value)).dtype.hasobject:  # arrays, tensors and images are not
-        raise TypeError
-    return zlib.crc32(array.tobytes(), running)
-
-
 def _content(row: Row) -> int | None:
     try:
-        return _checksum(row, 0)
+        return content_checksum(row)
     except (TypeError, ValueError, RuntimeError):
         return None
 
