@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -129,6 +130,30 @@ def filtered_resume():
         resumed.load_state_dict(states[done - 1])
         rests[done] = trained(resumed)
     return {"steps": steps, "states": states, "rests": rests}
+
+
+def doubled(batch):
+    return {"cls": [number + 1000 * copy for number in batch["cls"] for copy in range(2)]}
+
+
+@scenario
+def packed_on_three_topologies():
+    dataset = load(FILES, index="off").select_columns("cls").shuffle(seed=0, buffer_size=8).filter(lopsided)
+    dataset = dataset.map(doubled, batched=True, batch_size=3)
+    seen, states = [], [None]
+    for world_size, num_workers, batch_size, steps in [(3, 2, 2, 3), (2, 0, 5, 2), (4, 1, 3, None)]:
+        group = dist.new_group(list(range(world_size)))
+        if rank < world_size:
+            loader = DataLoader(dataset, batch_size, num_workers=num_workers, group=group)
+            if states[0]:
+                loader.load_state_dict(states[0])
+            running = iter(loader)
+            seen.append(batches(islice(running, steps)))
+            states = [through_json(loader.state_dict())]
+            dist.barrier(group)
+            running.close()
+        dist.broadcast_object_list(states)
+    return seen
 
 
 @scenario

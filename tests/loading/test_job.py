@@ -8,6 +8,7 @@ from support.launch import JOBS, torchrun
 from support.shard_cases import npy, pack
 from support.shards import flat, write_shards
 
+pytestmark = pytest.mark.slow
 EVERYTHING = set(range(103))
 LOPSIDED = {n for n in EVERYTHING if n < 40 or n % 10 == 0}
 GLOBAL_BATCH = 4 * 4
@@ -86,6 +87,14 @@ def test_an_agreed_epoch_resumes_exactly(job):
     for rank in job("filtered_resume"):
         assert rank["states"] == job("filtered_resume")[0]["states"]
         assert rank["rests"] == {"1": rank["steps"][1:], "3": rank["steps"][3:]}
+
+
+def test_rank_0s_state_continues_a_packed_epoch_with_no_index_on_3_then_2_then_4_ranks(job):
+    ranks = job("packed_on_three_topologies")
+    rows = flat(flat(flat(ranks)))
+    assert set(rows) == {number + 1000 * copy for number in LOPSIDED for copy in range(2)}
+    assert len(rows) < 2 * len(LOPSIDED) + 4 * 3
+    assert len({len(stages[-1]) for stages in ranks}) == 1
 
 
 def whole_epoch(job):
