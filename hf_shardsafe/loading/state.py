@@ -93,7 +93,9 @@ def check_pipeline(state: State, node: Node, *, epoch_is_over: bool) -> bool:
         message = "The data has changed since the state was saved (%s; now %s). Its epoch was over, so it is used."
         logger.warning(message, printable(str(state["data"])), _data(node))
     elif state["steps"] != node.signature():
-        fix = 'Apply the same steps. "bytes" means that no index was used, and index="off" asks for that.'
+        fix = "Apply the same steps."
+        if str(state["steps"]).count("bytes") != node.signature().count("bytes"):
+            fix += ' "bytes" means that no index was used, and index="off" asks for that.'
         if tied := node.tied_to_topology():
             fix += f" After {tied}, the world size must stay."
         raise refusal("the steps", state["steps"], node.signature(), fix)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, chunked
 from hf_shardsafe.pipeline.node import NodeRead, OnShuffle
 from hf_shardsafe.pipeline.origin import batch_origin, traced
@@ -82,6 +83,8 @@ class BatchByColumn(Step):
     def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
         group: list[Row] = []
         for row in rows:
+            if not group and (missing := [column for column in self.columns if column not in row]):
+                raise ShardSafeError(printable(f"batch() finds no column {missing[0]!r} among {list(row)}."))
             if group and any(row[column] != group[0][column] for column in self.columns):
                 yield to_columns(group)
                 group = []

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hf_shardsafe.pipeline.node import OnShuffle
-from hf_shardsafe.pipeline.starvation import StarvationWatch
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import Context
@@ -43,10 +42,6 @@ class Filter(Step):
         first = 0
         if self.indexed:
             rows, first = numbered(rows, state)
-        watch = StarvationWatch.over(self.child, context, "filter()")
         for index, row in enumerate(rows, first):
             if self.keep(context, row, index):
-                watch = None
                 yield row
-            elif watch:
-                watch.nothing_yet()

@@ -32,6 +32,10 @@ class Map(Step):
         return not self.op.skips and self.child.is_dense
 
     @property
+    def may_drop_rows(self) -> bool:
+        return self.op.skips
+
+    @property
     def maps_each_row(self) -> bool:
         return not self.op.indexed
 

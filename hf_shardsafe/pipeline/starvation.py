@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import Context
 
 # A shuffle deals a reader other records in each lap. The chance to miss one record in so many sweeps is e ** -32.
 _SWEEPS_TO_GIVE_UP = 32
 _SWEEPS_TO_WARN = 8
+_ROWS_BEFORE_WATCHING = 16
 
 
 def sweeps(context: Context) -> dict[Node, float]:
@@ -28,7 +31,7 @@ class StarvationWatch:
 
     @classmethod
     def over(cls, node: Node, context: Context, step: str) -> StarvationWatch | None:
-        """None where the input ends by itself. Drop the watch once the step has given a row."""
+        """None where the input ends by itself. It counts from now, so a step that gives a row needs a new one."""
         if not node.is_endless:
             return None
         counts = sweeps(context)
@@ -41,7 +44,29 @@ class StarvationWatch:
             return
         problem = f"{self._step} has kept no row in {int(done)} passes over an endless dataset"
         if done >= _SWEEPS_TO_GIVE_UP:
-            raise ShardSafeError(f"{problem}, and would never give one. Check its function.")
+            raise ShardSafeError(f"{problem}, and would never give one. Check its condition.")
         if not self._warned:
             self._warned = True
-            warn(f"{problem}. Check its function.")
+            warn(f"{problem}. Check its condition.")
+
+
+def watched(
+    step: Callable[[Iterator[Row]], Iterator[Row]], rows: Iterator[Row], new_watch: Callable[[], StarvationWatch | None]
+) -> Iterator[Row]:
+    """What `step` makes of `rows`, with a watch over every long run of rows that it drops."""
+    dropped = 0
+
+    def inputs() -> Iterator[Row]:
+        nonlocal dropped
+        watch = None
+        for row in rows:
+            dropped += 1
+            yield row
+            if dropped == _ROWS_BEFORE_WATCHING:
+                watch = new_watch()
+            elif watch and dropped > _ROWS_BEFORE_WATCHING:
+                watch.nothing_yet()
+
+    for row in step(inputs()):
+        dropped = 0
+        yield row

@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
 from hf_shardsafe.pipeline.streaming import Row, Stream
 from hf_shardsafe.reader.context import Context
 
@@ -54,6 +56,11 @@ class Step(OneInput):
         """If not, its position is just that of its input."""
         return True
 
+    @property
+    def may_drop_rows(self) -> bool:
+        """If so, it is an error and not a hang when it keeps nothing of an endless input."""
+        return True
+
     def _wrap(self, position: Position | None, state: StepState) -> Position | None:
         if position is None or not self.keeps_state:
             return position
@@ -68,7 +75,12 @@ class Step(OneInput):
     def stream(self, context: Context, position: Position) -> Stream:
         saved = self._unwrap(position)
         below, state = self.child.streamer.stream(context, saved.input), dict(saved.state)
-        return Stream(self.apply(context, below.rows, state), lambda: self._wrap(below.position(), state))
+        if self.may_drop_rows and self.child.is_endless:
+            new_watch = partial(StarvationWatch.over, self.child, context, f"{self.label or 'map'}()")
+            rows = watched(lambda inputs: self.apply(context, inputs, state), below.rows, new_watch)
+        else:
+            rows = self.apply(context, below.rows, state)
+        return Stream(rows, lambda: self._wrap(below.position(), state))
 
     def unread(self, context: Context, position: Position) -> float:
         return self.child.streamer.unread(context, self._unwrap(position).input)
