@@ -8,14 +8,14 @@ last rank when someone has run out, and by `state_dict()`, which needs no other 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from hf_shardsafe.distributed.job import RankInfo, process_id
 from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.loading.progress import RankProgress, RankTexts
+from hf_shardsafe.loading.rounds import Decide, Decision, StepReport, Verdict
 from hf_shardsafe.loading.workload import Channel
 from hf_shardsafe.pipeline.position import Position, dump_position
 
@@ -27,22 +27,6 @@ _VERDICTS_KEPT_FOR_REPLICAS = 1024
 #: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
 _SMALL_WORLD = 64
 _EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
-
-
-class StepReport(NamedTuple):
-    """A rank's situation before `step`. `progress` is where it stands once it has handed out its batch of `rows`.
-
-    `left_out` counts the rows in short batches that `drop_last` has held back.
-    """
-
-    step: int
-    progress: RankProgress
-    rows: int
-    left_out: int = 0
-
-    @property
-    def exhausted(self) -> bool:
-        return not self.rows
 
 
 class _StoredReport(NamedTuple):
@@ -61,68 +45,6 @@ class _StoredReport(NamedTuple):
         head, _, progress = data.decode().partition("\n")
         step, rows, left_out = map(int, head.split())
         return cls(step, rows, left_out, progress)
-
-
-class Verdict(NamedTuple):
-    """What to do. "step": go on. "again": take up new positions, and meet again. "end": the epoch is over."""
-
-    outcome: Literal["step", "again", "end", "left", "failed"] = "step"
-    #: How many ranks had no batch.
-    exhausted: int = 0
-    #: At the end: the rows that were read and not handed out, and an estimate of those that were not read.
-    dropped: int = 0
-    unread: int = 0
-    #: Who left or failed, and how.
-    rank: int = 0
-    cause: str = ""
-
-
-class Decision(NamedTuple):
-    verdict: Verdict
-    #: For "again": each rank's new positions.
-    moved: Mapping[int, RankProgress] | None = None
-
-
-#: From the number of ranks that have run out, and a way to get the reports.
-Decide = Callable[[int, Callable[[], Mapping[int, StepReport]]], Decision]
-
-
-class Barrier(Protocol):
-    #: How many ranks are expected.
-    present: int
-
-    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
-        """Wait for the others. Returns the verdict, and for "again", this rank's new positions."""
-
-    def go_on_without(self, ranks: int) -> None:
-        """So many ranks end with the round that has just been held."""
-
-    def ranks_at(self, report: StepReport) -> RankTexts:
-        """Where all ranks stood at the step of a recent report."""
-
-    def leave(self, how: Literal["finished", "exhausted", "left", "failed"], cause: str = "") -> None: ...
-
-
-class LoneBarrier:
-    """For a rank that has no one to wait for."""
-
-    present = 1
-
-    def __init__(self, me: RankInfo) -> None:
-        self._me = me
-
-    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
-        verdict, moved = decide(report.exhausted, lambda: {self._me.rank: report})
-        return verdict, moved[self._me.rank] if moved else None
-
-    def go_on_without(self, ranks: int) -> None:
-        pass
-
-    def ranks_at(self, report: StepReport) -> RankTexts:
-        return tuple(report.progress.dump() if rank == self._me.rank else None for rank in range(self._me.world_size))
-
-    def leave(self, how: str, cause: str = "") -> None:
-        pass
 
 
 class StepBarrier:
