@@ -1,6 +1,7 @@
-"""torchrun --nproc-per-node 4 --max-restarts 3 train_ddp.py SHARDS CHECKPOINT
+"""torchrun --standalone --nproc-per-node 4 --max-restarts 3 train_ddp.py SHARDS CHECKPOINT
 
-It continues from CHECKPOINT if that exists, on any number of ranks.
+It continues from CHECKPOINT if that exists, on any number of ranks. Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for
+torchrun, or the ranks of a restart may look for each other at the addresses of the attempt before.
 """
 
 import os
@@ -15,11 +16,7 @@ import hf_shardsafe
 
 
 def train(shards: str, checkpoint: Path, epochs: int = 2) -> None:
-    # torchrun keeps one store across restarts, so each attempt needs keys of its own.
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
-
+    dist.init_process_group("gloo")
     loader = hf_shardsafe.DataLoader(digits.load(shards), batch_size=8, num_workers=2)
     model = torch.nn.parallel.DistributedDataParallel(digits.Model())
     optimizer = torch.optim.Adam(model.parameters())
@@ -33,7 +30,7 @@ def train(shards: str, checkpoint: Path, epochs: int = 2) -> None:
             optimizer.zero_grad()
             model(**batch)["loss"].backward()
             optimizer.step()
-            if rank == 0:
+            if dist.get_rank() == 0:
                 torch.save({name: part.state_dict() for name, part in parts.items()}, f"{checkpoint}.new")
                 os.replace(f"{checkpoint}.new", checkpoint)
 
