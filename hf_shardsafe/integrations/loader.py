@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 try:
+    import torch
     from torch.utils import data
 except ImportError as error:
     raise ImportError("hf_shardsafe.DataLoader needs PyTorch. Install the package with its [torch] extra.") from error
@@ -177,4 +178,7 @@ class DataLoader(data.DataLoader[Any]):
         self._catch_up()
         if self._fixed and self._assignment.is_outdated:
             self._fixed.start_over()
-        yield from (self._fixed or self._epochs).batches()
+        if self._fixed:
+            yield from self._fixed.batches()
+        else:  # a validation that is limited to its first batches means to get the same ones again
+            yield from self._epochs.batches(notice_replays=torch.is_grad_enabled())
