@@ -26,7 +26,8 @@ class Classifier(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def train(dataset, output: str, checkpoint: str | None = None) -> None:
+def train(dataset, output: str, checkpoint: str | None = None, steps_per_epoch: int | None = None) -> None:
+    loader = hf_shardsafe.DataLoader(dataset, batch_size=8, num_workers=2, steps_per_epoch=steps_per_epoch)
     trainer = lightning.Trainer(
         max_epochs=2,
         strategy="ddp",
@@ -35,9 +36,9 @@ def train(dataset, output: str, checkpoint: str | None = None) -> None:
         logger=False,
         enable_progress_bar=False,
     )
-    trainer.fit(Classifier(), hf_shardsafe.DataLoader(dataset, batch_size=8, num_workers=2), ckpt_path=checkpoint)
+    trainer.fit(Classifier(), loader, ckpt_path=checkpoint)
 
 
 if __name__ == "__main__":
-    train(digits.load(sys.argv[1]), *sys.argv[2:])
+    train(digits.load(sys.argv[1]), *sys.argv[2:4])
     digits.leave_job()

@@ -1,13 +1,16 @@
-"""The examples, under torchrun, on shards of 50, 30, 20 and 3 records."""
+"""The examples, in real jobs, on shards of 50, 30, 20 and 3 records."""
 
 import json
 import re
 import sys
 from collections import defaultdict
+from functools import partial
 
 import pytest
 from support.launch import JOBS, ROOT, python, torchrun
 from support.shards import flat
+
+pytestmark = pytest.mark.slow
 
 EVERYTHING = set(range(103))
 
@@ -18,10 +21,11 @@ def train(tmp_path, monkeypatch):
     __import__("digits").write_shards(tmp_path / "shards", (50, 30, 20, 3))
     del sys.modules["digits"]
 
-    def launch(ranks, kind, *rest, **options):
+    def launch(ranks, kind, *rest, restarts=0):
         """Each run's batches, by rank."""
-        arguments = JOBS / "trainers.py", kind, tmp_path / "shards", tmp_path, *rest
-        launch.output = torchrun(ranks, *arguments, env={"TRACE": "1"}, **options).stdout
+        arguments = JOBS / "trainers.py", kind, ranks, tmp_path / "shards", tmp_path, *rest
+        launcher = partial(torchrun, ranks, restarts=restarts) if restarts else python  # which forks its ranks
+        launch.output = launcher(*arguments, env={"TRACE": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}).stdout
         runs = defaultdict(lambda: [[] for _ in range(ranks)])
         for name, entry in re.findall(r"trace (\S+) (\[.*?\]\])", launch.output):
             rank, records = json.loads(entry)
@@ -83,6 +87,16 @@ def test_lightning_resumes_from_its_checkpoints(train):
     for name in ("counted", "filtered"):
         for step in (2, 5, 7):
             assert runs[f"{name}{step}"] == [batches[step:] for batches in runs[name]], (name, step)
+        fixed = runs[f"fixed-{name}"]
+        assert [batches[:6] for batches in runs[name]] == fixed
+        for step in (2, 3) if name == "counted" else (4,):
+            assert runs[f"fixed-{name}{step}"] == [batches[step:] for batches in fixed], (name, step)
+    assert_epochs(runs["peeked"], 2, 5)
+    assert all(batches[:3] == batches[3:] for batches in runs["limited"])
+    assert len(re.findall(r"warned limited This loop stops after . step.*steps_per_epoch=3", train.output)) == 3
+    assert [len(batches) for batches in runs["endless"]] == [4] * 3
+    assert len(set(flat(flat(runs["endless"])))) == 4 * 3 * 8
+    assert not re.findall(r"warned (endless|peeked) This loop", train.output)
     before = flat(flat(batches[:2] for batches in runs["counted"]))
     after = train(2, "lightning", "elastic")["elastic"]
     assert_epochs([batches[:4] for batches in after], 1, 4, EVERYTHING - set(before))

@@ -3,14 +3,17 @@
 import os
 import signal
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
+from scenarios import fork_ranks
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import digits
 
-kind, shards, output, *rest = sys.argv[1:]
+kind, ranks, shards, output, *rest = sys.argv[1:]
 section = ""
 stock_write = sys.stdout.write
 sys.stdout.write = lambda text: stock_write(text.replace("trace ", f"trace {section} ", 1))
@@ -48,6 +51,7 @@ elif kind == "accelerate":
 
     import hf_shardsafe
 
+    fork_ranks(int(ranks))
     for dispatch in (True, False):
         run(f"dispatch={dispatch}", train_accelerate.train, shards, dispatch)
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
@@ -63,6 +67,7 @@ elif kind == "accelerate":
 elif kind == "trainer":
     import train_trainer
 
+    fork_ranks(int(ranks))
     run("stock", train_trainer.train, shards, f"{output}/stock", trainer=train_trainer.Trainer)
     run("whole", train_trainer.train, shards, f"{output}/whole")
     for step in (2, 8):
@@ -72,14 +77,45 @@ elif kind == "trainer":
 elif rest:
     import train_lightning
 
+    fork_ranks(int(ranks))
     run("elastic", train_lightning.train, digits.load(shards), f"{output}/elastic", f"{output}/counted/step=2.ckpt")
 
 else:
+    import lightning
     import train_lightning
+
+    import hf_shardsafe
+
+    def fit(loader, **options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(strategy="ddp", devices=int(ranks), **quiet, **options)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", hf_shardsafe.ShardSafeWarning)
+            trainer.fit(train_lightning.Classifier(), loader)
+        for warning in caught:
+            stock_write(f"warned {section} {warning.message}\n")
+
+    # Under SLURM there is no RANK, and the group only starts within fit().
+    rank = fork_ranks(int(ranks))
+    for name in ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    slurm = {"NTASKS": ranks, "NTASKS_PER_NODE": ranks, "PROCID": rank, "LOCALID": rank, "NODEID": 0, "JOB_NAME": "job"}
+    os.environ.update({f"SLURM_{name}": str(value) for name, value in slurm.items()})
+    peeked = hf_shardsafe.DataLoader(digits.load(shards), batch_size=8)
+    next(iter(peeked))
+    run("peeked", fit, peeked, max_epochs=2)
+
+    endless = digits.load(shards).repeat(None)
+    run("limited", fit, hf_shardsafe.DataLoader(endless, batch_size=8), max_epochs=2, limit_train_batches=3)
+    run("endless", fit, hf_shardsafe.DataLoader(endless, batch_size=8, steps_per_epoch=2), max_epochs=2)
 
     for name, dataset in (("counted", digits.load(shards)), ("filtered", digits.load(shards).filter(not_fifth))):
         run(name, train_lightning.train, dataset, f"{output}/{name}")
         for step in (2, 5, 7):
             run(f"{name}{step}", train_lightning.train, dataset, f"{output}/again", f"{output}/{name}/step={step}.ckpt")
+        train = partial(train_lightning.train, dataset, steps_per_epoch=3)
+        run(f"fixed-{name}", train, f"{output}/fixed-{name}")
+        for step in (2, 3) if name == "counted" else (4,):
+            run(f"fixed-{name}{step}", train, f"{output}/again", f"{output}/fixed-{name}/step={step}.ckpt")
 
 digits.leave_job()
