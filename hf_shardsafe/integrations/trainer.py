@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +20,6 @@ from hf_shardsafe.integrations.trainer_resuming import (
 )
 
 if TYPE_CHECKING:
-    from hf_shardsafe.integrations.trainer_evaluation import ExactPass, ShareLoader
-
     _Trainer = Any  # what stands after the mixin in a subclass
 else:
     _Trainer = object
@@ -46,22 +42,11 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     #: From a call of `train` that resumes the data, until its first step.
     _shardsafe_is_resuming = False
     _shardsafe_checkpoint: str | None = None
-    gather_function: Callable[..., Any]
 
     def _is_data_parallel(self) -> bool:
         args = self.args
         rows_of_all_processes = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
         return bool(self.get_total_train_batch_size(args) == rows_of_all_processes)
-
-    def _loader_options(self, description: str) -> dict[str, Any]:
-        args = self.args
-        return {
-            "collate_fn": self._get_collator_with_removed_columns(self.data_collator, description=description),
-            "num_workers": args.dataloader_num_workers,
-            "pin_memory": args.dataloader_pin_memory,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
-        }
 
     # Training.
 
@@ -98,12 +83,17 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             )
         if self._shardsafe_is_resuming and not self._shardsafe_checkpoint:
             raise hook_is_gone("no longer says which checkpoint it resumes from")
+        args = self.args
         loader = self._shardsafe_loader = TrainingLoader(
             self.train_dataset,
             batch_size=self._train_batch_size,
-            drop_last=self.args.dataloader_drop_last,
-            persistent_workers=self.args.dataloader_persistent_workers,
-            **self._loader_options("Training"),
+            collate_fn=self._get_collator_with_removed_columns(self.data_collator, description="Training"),
+            drop_last=args.dataloader_drop_last,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
         if self._shardsafe_checkpoint:
             loader.load_state_dict(saved_position(Path(self._shardsafe_checkpoint), self._step_shape()))
@@ -132,52 +122,17 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     # Evaluation.
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """With `dispatch_batches=False`, a loader of this rank's exact share. Otherwise Trainer's own."""
-        if isinstance(eval_dataset, str):
-            dataset = self.eval_dataset[eval_dataset]
-        else:
-            dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if self._reads_own_share(dataset):
-            return self._share_loader(dataset, "Evaluation")
-        return super().get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """As `get_eval_dataloader`, for `predict`."""
-        if self._reads_own_share(test_dataset):
-            return self._share_loader(test_dataset, "test")
-        return super().get_test_dataloader(test_dataset)
-
-    def _reads_own_share(self, dataset: object) -> bool:
-        is_ours = isinstance(dataset, StreamingDataset)
-        return is_ours and self.accelerator.dispatch_batches is False and self._is_data_parallel()
-
-    def _share_loader(self, dataset: StreamingDataset, description: str) -> ShareLoader:
-        from hf_shardsafe.integrations.trainer_evaluation import ShareLoader  # it needs Accelerate
-
-        options = self._loader_options(description)
-        return ShareLoader(dataset, self.accelerator, batch_size=self.args.eval_batch_size, **options)
-
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        """As Trainer's, with each record of a streaming dataset counted once."""
-        from hf_shardsafe.integrations.trainer_evaluation import ExactPass, ShareLoader
+        """As Trainer's, which `evaluate` and `predict` call. Each record of a streaming dataset counts once."""
+        from hf_shardsafe.integrations.hooks.trainer_evaluation import ExactPass  # it needs Accelerate
 
-        is_ours = isinstance(getattr(dataloader, "dataset", None), StreamingDataset) and self._is_data_parallel()
-        if not is_ours or not (isinstance(dataloader, ShareLoader) or is_dispatcher(dataloader)):
+        dataset = getattr(dataloader, "dataset", None)
+        if not isinstance(dataset, StreamingDataset) or not self._is_data_parallel():
             return super().evaluation_loop(dataloader, *args, **options)
-        exact = ExactPass(dataloader, self.accelerator)
-        with self._gathering_by(exact):
+        shares = dataset.accelerate_shares()
+        if shares is None and not is_dispatcher(dataloader):
+            return super().evaluation_loop(dataloader, *args, **options)
+        exact = ExactPass(self, dataloader, shares)
+        with exact.gatherer.installed():
             output = super().evaluation_loop(exact, *args, **options)
         return output._replace(num_samples=exact.total_records)
-
-    @contextmanager
-    def _gathering_by(self, exact: ExactPass) -> Iterator[None]:
-        """A subclass may gather further metrics in its `compute_loss`, as TRL's trainers do."""
-        stock = self.gather_function
-        self.gather_function = partial(exact.gather_outputs, use_gather_object=self.args.eval_use_gather_object)
-        self.accelerator.gather_for_metrics = exact.gather_for_metrics
-        try:
-            yield
-        finally:
-            del self.accelerator.gather_for_metrics
-            self.gather_function = stock

@@ -35,14 +35,13 @@ def test_gather_for_metrics_gives_each_record_once(job, name):
 @pytest.mark.parametrize("name", TRAINER)
 def test_trainer_evaluates_and_predicts_each_record_once(job, name):
     case, name = TRAINER[name], f"trainer {name}"
-    if case.refused_for:
-        assert_refused(job, name, case.refused_for)
-        return
+    sees_padding = name in ("trainer own share", "trainer dispatch")
     for rank in job(name):
         assert sorted(rank["labels"]) == sorted(rank["predicted"]) == case.expected
         assert rank["rows"] == len(case.expected)
         assert case.dispatch is False or rank["predicted"] == case.expected
-        assert not case.mixin or rank["loss"] == pytest.approx(mean(case.expected))
+        assert rank["loss"] == pytest.approx(mean(case.expected), rel=0.02 if sees_padding else 1e-6)
+        assert rank["is_restored"]
     assert not flat(job(name, "warnings"))
 
 

@@ -82,7 +82,14 @@ def evaluated(case):
     trainer = (ExactTrainer if case.mixin else Trainer)(Model(), arguments, compute_metrics=compute_metrics)
     metrics, labels = trainer.evaluate(dataset), seen[:]
     predicted = trainer.predict(dataset).predictions.ravel().tolist()
-    return {"labels": labels, "rows": metrics["eval_rows"], "loss": metrics["eval_loss"], "predicted": predicted}
+    is_restored = trainer.accelerator.gather_for_metrics.__qualname__ == "Accelerator.gather_for_metrics"
+    return {
+        "is_restored": is_restored,
+        "labels": labels,
+        "rows": metrics["eval_rows"],
+        "loss": metrics["eval_loss"],
+        "predicted": predicted,
+    }
 
 
 def training_may_gather():

@@ -58,7 +58,11 @@ ACCELERATE = {
 TRAINER = {
     "own share": Case(False),
     "dispatch": Case(None),
-    "own share, filter": Case(False, keeps=lopsided, refused_for="TrainerMixin"),
+    "own share, no padding": Case(False, batch_size=8, records=52),
+    "own share, filter": Case(False, keeps=lopsided),
+    "own share, filter, empty ranks and workers": Case(False, workers=2, keeps=first_three),
+    "own share, keep": Case(False, options=KEEP),
+    "own share, no index, by batch": Case(False, options=NO_INDEX, config={"batch_eval_metrics": True}),
     "mixin, own share": Case(False, mixin=True),
     "mixin, own share, filter and workers": Case(False, workers=2, keeps=lopsided, mixin=True),
     "mixin, own share, empty ranks": Case(False, keeps=first_three, mixin=True),

@@ -69,7 +69,8 @@ class Iteration(compat.IterableDataset):
     def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
         self._spec = spec
         self._epoch_was_set = False
-        self._is_split_by_accelerate = False
+        #: Only set on the part that Accelerate has made for this rank.
+        self._before_accelerate: Iteration | None = None
         self._to_resume: tuple[SavedPosition, Node] | None = None
         self._latest_pass: _Pass | None = None
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
@@ -145,7 +146,7 @@ class Iteration(compat.IterableDataset):
             if accelerate_loaders.is_dispatcher(loader):
                 accelerate_loaders.mend_dispatcher(loader)
             elif not self._spec.node.is_endless:
-                accelerate_loaders.mend_gathering(loader, self._row_counts())
+                accelerate_loaders.mend_gathering(loader, self._row_counts(), self.accelerate_shares())
         self._epoch_was_set = True
         super().set_epoch(epoch)
 
@@ -159,6 +160,13 @@ class Iteration(compat.IterableDataset):
         _refuse_second_split(self._spec)
         confirm_same_data(self._spec.node)
         return self._spec.split_again(*part)
+
+    def accelerate_shares(self) -> accelerate_loaders.Shares | None:
+        """For an evaluation under Trainer. None unless Accelerate has split this dataset among all processes."""
+        if self._before_accelerate is None or self._spec.split != job.live():
+            return None
+        exact = Iteration(replace(self._spec, asked_remainder="keep"), self.stored_info(), self.split)
+        return accelerate_loaders.Shares(self._before_accelerate, exact)
 
     def _row_counts(self) -> accelerate_loaders.RowCounts:
         spec = self._spec
@@ -224,7 +232,7 @@ class Iteration(compat.IterableDataset):
     def _last_batch_to_pad(self) -> int:
         """The size of every rank's last batch, where the padding has to stand last for `gather_for_metrics`."""
         spec = self._spec
-        if not (self._is_split_by_accelerate and spec.is_counted and spec.remainder == "pad"):
+        if not (self._before_accelerate and spec.is_counted and spec.remainder == "pad"):
             return 0
         with Session() as session:
             total = spec.node.length(session)
@@ -259,7 +267,7 @@ class Iteration(compat.IterableDataset):
             return seen * ranks  # an IterableDatasetShard takes a batch for each rank at a time
         saved_reader = self._to_resume and self._to_resume[0].reader
         continues_as_stated = saved_reader and saved_reader["batch_size"] == stated
-        if seen and self._is_split_by_accelerate and not continues_as_stated:
+        if seen and self._before_accelerate and not continues_as_stated:
             return seen
         return stated or seen or 1
 

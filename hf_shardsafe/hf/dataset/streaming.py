@@ -141,7 +141,7 @@ class StreamingDataset(RowMethods):
         part = checked_split(index, num_shards)
         if callers.accelerate_is_preparing():
             share = self.derived(self._split_for_accelerate(part))
-            share._is_split_by_accelerate = True
+            share._before_accelerate = self
             return share
         if part == job.live():
             return self.derived(self._spec.split_again(index, num_shards))

@@ -7,12 +7,13 @@ That is the moment to look at it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from hf_shardsafe.errors import warn
-from hf_shardsafe.integrations.hooks import gather_guard
+from hf_shardsafe.integrations.hooks import callers, gather_guard
 from hf_shardsafe.plan.padding_last import last_batch_size, records_in_last_step
 from hf_shardsafe.plan.schedule import Remainder
 
@@ -40,6 +41,13 @@ class RowCounts:
         if self.total is None:
             return self.is_indexed and self.remainder == "pad"
         return self.remainder != "keep" or not self.total % self.world_size
+
+
+class Shares(NamedTuple):
+    """The dataset that Accelerate was given, and this rank's part of it with no record repeated or left out."""
+
+    whole: Any
+    exact: Any
 
 
 def loader_reading(dataset: object) -> Any:
@@ -113,7 +121,7 @@ def _whole_batches(batches: Iterator[Any], size: int) -> Iterator[Any]:
         yield slice_tensors(joined, slice(start, start + size))
 
 
-def mend_gathering(loader: Any, rows: RowCounts) -> None:
+def mend_gathering(loader: Any, rows: RowCounts, shares: Shares | None) -> None:
     """Tell `gather_for_metrics` how many rows of the last step are records, or see that it refuses.
 
     By itself, it takes one rank's length for the whole dataset's, and cuts off records.
@@ -124,8 +132,13 @@ def mend_gathering(loader: Any, rows: RowCounts) -> None:
         return
     loader.remainder = _KEEP_ALL_ROWS
     total, repeats = rows.total, "may end with repeated records, which it cannot tell from the others"
+    trainer = callers.evaluating_trainer()
 
-    if isinstance(wrapper := loader.dataset, module.IterableDatasetShard):  # which pads the last step by itself
+    if trainer and shares and (total is None or not rows.are_level):
+        from hf_shardsafe.integrations.hooks.trainer_evaluation import UnevenPass  # it needs torch
+
+        loader.base_dataloader = UnevenPass(trainer, loader, shares)
+    elif isinstance(wrapper := loader.dataset, module.IterableDatasetShard):  # which pads the last step by itself
         if total is None or wrapper.num_processes != processes:
             gather_guard.warn_at_gather(loader, repeats)
         elif not loader.drop_last:
@@ -134,10 +147,24 @@ def mend_gathering(loader: Any, rows: RowCounts) -> None:
         gather_guard.refuse_gather(loader, is_counted=total is not None)
     elif total is None:
         gather_guard.warn_at_gather(loader, repeats)
+    elif loader.batch_size and rows.world_size == processes:
+        _cut_last_step(loader, total, rows, trainer)
     elif rows.remainder == "pad" and total % rows.world_size:
-        if not loader.batch_size or rows.world_size != processes:
-            gather_guard.warn_at_gather(loader, f"ends with {-total % rows.world_size} repeated row(s)")
-            return
-        last_batch = last_batch_size(total, processes, loader.batch_size)
-        if not loader.drop_last or last_batch == loader.batch_size:
-            loader.remainder = records_in_last_step(total, processes, last_batch)
+        gather_guard.warn_at_gather(loader, f"ends with {-total % rows.world_size} repeated row(s)")
+
+
+def _cut_last_step(loader: Any, total: int, rows: RowCounts, trainer: Any) -> None:
+    if rows.remainder == "drop":
+        total -= total % rows.world_size
+    last_batch = last_batch_size(total, rows.world_size, loader.batch_size)
+    if loader.drop_last and last_batch < loader.batch_size:
+        return
+    loader.remainder = records_in_last_step(total, rows.world_size, last_batch)
+    if trainer:  # it puts its own function back at the end of the loop
+        trainer.gather_function = partial(_with_short_loss, trainer.gather_function, loader, last_batch)
+
+
+def _with_short_loss(gather: Callable[[Any], Any], loader: Any, last_batch: int, outputs: Any) -> Any:
+    """Trainer repeats a loss once for each row of a full batch. The cut would then drop the last ranks' losses."""
+    is_loss = getattr(outputs, "shape", None) == (loader.batch_size,)
+    return gather(outputs[:last_batch] if is_loss and loader.end_of_dataloader else outputs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _DEPTH = 24
 
@@ -28,10 +29,6 @@ def _frames(module: str = "") -> Iterator[FrameType]:
         if module in frame.f_globals.get("__name__", ""):
             yield frame
         frame = frame.f_back
-
-
-def _is_calling(module: str, function: str) -> bool:
-    return any(frame.f_code.co_name == function for frame in _frames(module))
 
 
 def torch_batch_size() -> int | None:
@@ -60,12 +57,15 @@ def dividing_wrapper() -> object | None:
 
 def accelerate_is_preparing() -> bool:
     """Then `shard()` is the split among the data-parallel ranks. Its arguments alone could be a user's."""
-    return _is_calling("accelerate.data_loader", "prepare_data_loader")
+    return any(frame.f_code.co_name == "prepare_data_loader" for frame in _frames("accelerate.data_loader"))
 
 
-def trainer_is_evaluating() -> bool:
-    """It reads its training and evaluation sets through loaders that look the same."""
-    return _is_calling("transformers.trainer", "evaluation_loop")
+def evaluating_trainer() -> Any:
+    """The Trainer whose evaluation is calling, or None. Its training and evaluation loaders look the same."""
+    for frame in _frames("transformers.trainer"):
+        if frame.f_code.co_name == "evaluation_loop":
+            return frame.f_locals.get("self")
+    return None
 
 
 def lightning_is_calling() -> bool:

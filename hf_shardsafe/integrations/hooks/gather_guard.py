@@ -45,7 +45,7 @@ def _refuse(message: str) -> None:
 
 
 def _at_first_gather(loader: Any, action: Callable[[], None]) -> None:
-    if callers.trainer_is_evaluating():  # it took hold of the method when it was made, before any wrapping
+    if callers.evaluating_trainer():  # it took hold of the method when it was made, before any wrapping
         action()
         return
     setattr(loader, _PENDING, action)

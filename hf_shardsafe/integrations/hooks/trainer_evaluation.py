@@ -5,22 +5,25 @@ Trainer's own gather needs batches of one size on every rank, and it weighs each
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import find_batch_size, gather_object, recursively_apply, slice_tensors
 from torch.utils import data
 
-from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.integrations.hooks.accelerate_loaders import Shares
 from hf_shardsafe.pipeline.streaming import Row
+
+_PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "worker_init_fn")
 
 
 class CountedBatch(NamedTuple):
@@ -28,6 +31,8 @@ class CountedBatch(NamedTuple):
 
     inputs: Any
     records: int
+    #: On all ranks together.
+    records_in_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,104 +45,142 @@ class _Counting:
         return CountedBatch(self.collate(rows), len(rows))
 
 
-class ShareLoader(data.DataLoader[Any]):
-    """Reads this rank's share of `whole`, with no record repeated or left out. So the ranks may be uneven."""
-
-    def __init__(self, whole: StreamingDataset, accelerator: Accelerator, **torch_options: Any) -> None:
-        spec = replace(spec_of(whole, "TrainerMixin"), asked_remainder="keep", batch_size=None)
-        if spec.whole_split.world_size > 1:
-            raise ShardSafeError("This dataset is already split among the ranks. Give Trainer the whole dataset.")
-        share = whole.derived(spec.split_again(accelerator.process_index, accelerator.num_processes))
-        super().__init__(share, **torch_options)
-        self.whole = whole
-        torch_options["collate_fn"] = _Counting(self.collate_fn)
-        self._counting: data.DataLoader[Any] = data.DataLoader(share, **torch_options)
-
-    def counted_batches(self) -> Iterator[CountedBatch]:
-        return iter(self._counting)
-
-    def any_batch(self) -> object:
-        """For a rank whose share is empty."""
-        return self.collate_fn(list(islice(self.whole, 1)))
+def _total(accelerator: Any, number: int) -> int:
+    return int(accelerator.gather(torch.tensor([number], device=accelerator.device)).sum())
 
 
-class ExactPass(DataLoaderStateMixin):  # type: ignore[misc]
-    """Stands in for the loader in `Trainer.evaluation_loop`, and gathers what the latest batch has given.
+def _in_step(loader: Any, shares: Shares, accelerator: Any) -> Iterator[CountedBatch]:
+    """This rank's exact share. Once that runs out it repeats a batch, since a sharded model needs all ranks."""
+    options = {name: getattr(loader, name) for name in _PASSED_ON}
+    own = iter(data.DataLoader(shares.exact, loader.batch_size, collate_fn=_Counting(loader.collate_fn), **options))
+    latest, is_first = None, True
+    while True:
+        batch = next(own, None)
+        records = batch.records if batch else 0
+        in_step = _total(accelerator, records)
+        if not in_step:
+            return
+        if batch:
+            latest = batch.inputs
+        elif is_first:
+            latest = loader.collate_fn(list(islice(shares.whole, 1)))
+        is_first = False
+        yield CountedBatch(copy(latest), records, in_step)  # a model's step may pop its keys
 
-    `loader` is a `ShareLoader`, or Accelerate's dispatcher.
-    """
 
-    def __init__(self, loader: Any, accelerator: Accelerator) -> None:
-        self._loader, self._accelerator = loader, accelerator
-        self.gradient_state = accelerator.gradient_state
-        self.dataset = loader.whole if isinstance(loader, ShareLoader) else loader.dataset
-        self.batch_size = loader.batch_size
-        #: In the latest batch of this rank, and in all batches of all ranks so far.
-        self._records = self.total_records = 0
+def _dispatched(loader: Any, accelerator: Any) -> Iterator[CountedBatch]:
+    """The dispatcher fills its last step with repeats. They are cut off before the model sees them."""
+    for inputs in loader:
+        size = find_batch_size(inputs)
+        in_step = loader.remainder if loader.end_of_dataloader else size * accelerator.num_processes
+        records = min(max(in_step - accelerator.process_index * size, 0), size)
+        yield CountedBatch(slice_tensors(inputs, slice(records)) if 0 < records < size else inputs, records, in_step)
 
-    def __len__(self) -> int:
-        return ceil(len(self.dataset) / int(self.batch_size * self._accelerator.num_processes))
 
-    def __iter__(self) -> Iterator[Any]:
-        batches = self._in_step() if isinstance(self._loader, ShareLoader) else self._dispatched()
-        for inputs, self._records in batches:
-            yield inputs
+class _Gatherer:
+    """Gathers the results of the latest batch, of which `records` count on this rank."""
 
-    def _sum(self, number: int) -> int:
-        return int(self._accelerator.gather(torch.tensor([number], device=self._accelerator.device)).sum())
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._accelerator = trainer, trainer.accelerator
+        self.records = 0
 
-    def _in_step(self) -> Iterator[CountedBatch]:
-        """A rank that has run out repeats a batch, since a sharded model needs all ranks in every forward pass."""
-        self.begin()  # `batch_eval_metrics` asks Accelerate whether a step is the last, so look one ahead
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """A subclass of Trainer may gather further metrics in its `compute_loss`, as those of TRL do."""
+        trainer = self._trainer
+        stock = trainer.gather_function
+        trainer.gather_function = partial(self._gather_outputs, use_gather_object=trainer.args.eval_use_gather_object)
+        self._accelerator.gather_for_metrics = self._gather_for_metrics
         try:
-            batches, spare = self._loader.counted_batches(), None
-            batch = next(batches, None)
-            records = self._sum(batch.records if batch else 0)
-            while records:
-                self.total_records += records
-                following = next(batches, None)
-                records = self._sum(following.records if following else 0)
-                self.end_of_dataloader = not records
-                if batch:
-                    spare = batch.inputs
-                elif spare is None:
-                    spare = self._loader.any_batch()
-                yield CountedBatch(copy(spare), batch.records if batch else 0)  # a model's step may pop its keys
-                batch = following
+            yield
         finally:
-            self.end()
+            vars(self._accelerator).pop("gather_for_metrics", None)
+            trainer.gather_function = stock
 
-    def _dispatched(self) -> Iterator[CountedBatch]:
-        """The dispatcher fills its last step with repeats. They are cut off before the model sees them."""
-        rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
-        for inputs in self._loader:
-            size = find_batch_size(inputs)
-            in_step = self._loader.remainder if self._loader.end_of_dataloader else size * ranks
-            records = min(max(in_step - rank * size, 0), size)
-            self.total_records += in_step
-            yield CountedBatch(slice_tensors(inputs, slice(records)) if 0 < records < size else inputs, records)
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def _gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """As Accelerate's, for results of any length."""
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
         if use_gather_object:
-            return gather_object(input_data if self._records else [])
+            return gather_object(input_data if self.records else [])
         return recursively_apply(self._gather_tensor, input_data)
 
-    def gather_outputs(self, outputs: Any, use_gather_object: bool = False) -> Any:
+    def _gather_outputs(self, outputs: Any, use_gather_object: bool = False) -> Any:
         """For Trainer's loop, which repeats a batch's loss `batch_size` times however short the batch was."""
-        if isinstance(outputs, torch.Tensor) and outputs.shape == (self.batch_size,):
-            outputs = outputs[: self._records]
-        return self.gather_for_metrics(outputs, use_gather_object)
+        if isinstance(outputs, torch.Tensor) and outputs.shape == (self._trainer.args.eval_batch_size,):
+            outputs = outputs[: self.records]
+        return self._gather_for_metrics(outputs, use_gather_object)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = (tensor if tensor.ndim else tensor[None])[: None if self._records else 0]
+        own = (tensor if tensor.ndim else tensor[None])[: None if self.records else 0]
         lengths = self._accelerator.gather(torch.tensor([len(own)], device=self._accelerator.device)).tolist()
         longest = max(lengths)
         padded = own.new_zeros((longest, *own.shape[1:]))
         padded[: len(own)] = own
         gathered = self._accelerator.gather(padded)
         return torch.cat([gathered[rank * longest :][:length] for rank, length in enumerate(lengths)])
+
+
+class ExactPass(DataLoaderStateMixin):  # type: ignore[misc]
+    """What `TrainerMixin` gives to `evaluation_loop` in place of a prepared loader. A dispatcher has no `shares`."""
+
+    def __init__(self, trainer: Any, loader: Any, shares: Shares | None) -> None:
+        self._accelerator, self._loader, self._shares = trainer.accelerator, loader, shares
+        self.gatherer = _Gatherer(trainer)
+        self.gradient_state = trainer.accelerator.gradient_state
+        self.dataset = shares.whole if shares else loader.dataset
+        self.batch_size: int = loader.batch_size
+        self.total_records = 0
+
+    def __len__(self) -> int:
+        return ceil(len(self.dataset) / self.batch_size / int(self._accelerator.num_processes))
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._own_share(self._shares) if self._shares else _dispatched(self._loader, self._accelerator):
+            self.gatherer.records = batch.records
+            self.total_records += batch.records_in_step
+            yield batch.inputs
+
+    def _own_share(self, shares: Shares) -> Iterator[CountedBatch]:
+        """`batch_eval_metrics` asks Accelerate whether a step is the last, so this looks one ahead."""
+        self.begin()
+        try:
+            batches = _in_step(self._loader, shares, self._accelerator)
+            batch = next(batches, None)
+            while batch:
+                following = next(batches, None)
+                self.end_of_dataloader = following is None
+                yield batch
+                batch = following
+        finally:
+            self.end()
+
+
+class UnevenPass:
+    """For a Trainer without the mixin: it stands in for the torch loader within a prepared one, for one pass.
+
+    TRL's trainers filter every dataset and have each rank read its own share, so they could not evaluate otherwise.
+    """
+
+    def __init__(self, trainer: Any, prepared: Any, shares: Shares) -> None:
+        self._trainer, self._prepared, self._shares = trainer, prepared, shares
+        self._torch_loader = prepared.base_dataloader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch_loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._prepared.base_dataloader = self._torch_loader
+        gatherer, cleanup = _Gatherer(self._trainer), ExitStack()
+        cleanup.enter_context(gatherer.installed())
+        batches = self._batches(gatherer)
+        # The last batch is gathered after this iterator has ended, but before Accelerate lets go of it.
+        weakref.finalize(batches, cleanup.close)
+        return batches
+
+    def _batches(self, gatherer: _Gatherer) -> Iterator[Any]:
+        for batch in _in_step(self._torch_loader, self._shares, self._trainer.accelerator):
+            yield batch.inputs
+            gatherer.records = batch.records  # Accelerate hands a batch on once it has asked for the next
