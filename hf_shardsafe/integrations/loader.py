@@ -86,6 +86,21 @@ class DataLoader(data.DataLoader[Any]):
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_running": type(None)}
 
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this, and then makes a plain loader of the same dataset."""
+        in_use = {
+            "steps_per_epoch": self._fixed,
+            "global_order": self._global_order,
+            "loaded state": self._epochs.is_resuming,
+        }
+        if lost := [name for name, value in in_use.items() if value]:
+            warn(
+                f"Accelerate rebuilds this loader as a plain one, without its {' and '.join(lost)}. "
+                "Leave it out of prepare(), and move the batches to the device yourself."
+            )
+        return False
+
     def _options(self) -> LoaderOptions:
         return LoaderOptions(self.num_workers or 1, self.batch_size or 1, self.drop_last, self._global_order)
 
