@@ -1,5 +1,6 @@
 """The manual's Python and `hf-shardsafe` commands are run, a page at a time, in a folder of sample data."""
 
+import inspect
 import re
 import shlex
 import sys
@@ -10,11 +11,12 @@ import tfrecord
 from support.launch import ROOT
 from support.shard_cases import npy, pack
 
+import hf_shardsafe
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.hf.builder.options import ShardConfig
 from hf_shardsafe.limits import Limits
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -50,7 +52,27 @@ def test_every_option_and_limit_is_documented():
     assert [name for name in names if f"| `{name}` |" not in text] == []
 
 
+@pytest.mark.parametrize("name", [*hf_shardsafe.__all__, "DataLoader", "TrainerMixin"])
+def test_every_public_name_is_in_the_reference_and_has_an_example(name):
+    public = getattr(hf_shardsafe, name)
+    (arguments,) = re.findall(
+        rf"^\|[^|]*`{name}(\(.*?\))?`", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE
+    )
+    assert "Example:" in public.__doc__
+    if inspect.isfunction(public) or name == "DataLoader":
+        parameters = [one for one in inspect.signature(public).parameters if one != "args"]
+        assert re.findall(r"(?:\(|, )\**(\w+)", arguments) == parameters
+        assert [one for one in parameters if one not in public.__doc__] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
