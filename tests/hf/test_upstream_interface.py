@@ -64,8 +64,8 @@ def exported(dataset, method, path):
         return numbers(dataset.to_list())
     if method in ("to_dict", "to_pandas", "to_polars"):
         pytest.importorskip("polars" if method == "to_polars" else "pandas")
-        columns = getattr(dataset, method)()
-        return list((next(columns) if inspect.isgenerator(columns) else columns)["cls"])  # datasets 4 yields it
+        batches = getattr(dataset, method)(batch_size=10, batched=True)  # in datasets 4.8, the only form that works
+        return [number for batch in batches for number in batch["cls"]]
     if method == "to_sql":
         with closing(sqlite3.connect(path)) as database:
             dataset.to_sql("rows", database)
