@@ -56,6 +56,8 @@ class Prepared:
                 np.save(folder / f"matched-{number}.npy", records.by_position(found.rows != NO_ROW, shard_set))
             (folder / "unknown.txt").write_text(found.unknown, encoding="utf-8")
             if keep_rows:
+                del named
+                pa.default_memory_pool().release_unused()
                 keep_rows(folder, records, found)
 
         versions = [table.fingerprint(None if keep_rows else [on, "__url__"]), *(one.version for one in shard_sets)]

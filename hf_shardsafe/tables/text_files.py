@@ -15,6 +15,7 @@ from typing import NamedTuple
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.json
 
 from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
@@ -23,6 +24,7 @@ from hf_shardsafe.tables.values import feature_of, infer_array, with_features
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
 _CHUNK_ROWS = 4096
+_LONGEST_MATCHED = 2**31  # Arrow's regular expressions count bytes in 32 bits
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF8: "utf-8-sig",
@@ -93,6 +95,40 @@ def _find_header(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> _He
     return max((header for header in keyed if header.line == keyed[0].line), key=lambda header: len(header.names))
 
 
+def _read_regular_cells(data: bytes, header: _Header, *, quoted: bool) -> list[pa.ChunkedArray] | None:
+    """The columns as text, by Arrow's far quicker reader. It declines all that `_read_cells` might read otherwise."""
+    above = list(islice(_lines(data), header.line + 1))
+    if f"{header.delimiter} " in above[-1]:
+        return None
+    body = pa.py_buffer(data)[len("".join(above).encode()) :]
+    if body[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8 or (quoted and not _quotes_pair_up(body, header.delimiter)):
+        return None
+    names = list(map(str, range(len(header.names))))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=header.delimiter, quote_char='"' if quoted else False, newlines_in_values=True
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowException:
+        return None
+    return list(table.columns)
+
+
+def _quotes_pair_up(body: pa.Buffer, delimiter: str) -> bool:
+    """Arrow would let a quote that is never closed swallow the rest of the file."""
+    if body.size >= _LONGEST_MATCHED:
+        return False
+    ends = rf"{delimiter}\r\n"
+    cell = rf'(?:"(?:[^"]|"")*"|[^"{ends}][^{ends}]*)?'
+    offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    return bool(pc.match_substring_regex(whole, rf"^{cell}(?:[{ends}]{cell})*$")[0].as_py())
+
+
 def _read_cells(data: bytes, name: str, header: _Header, *, quoted: bool) -> list[pa.ChunkedArray]:
     """The columns as text. Raises csv.Error, naming the line, where quotes do not pair up."""
     lines = _lines(data)
@@ -148,8 +184,9 @@ def read_delimited(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> t
     data = as_utf8(data, name).rstrip(b"\x1a")
     with _cells_of_any_length():
         header = _find_header(data, name, key_name, wanted)
+        quoted = not _quotes_are_text(data, header)
         try:
-            columns = _read_cells(data, name, header, quoted=not _quotes_are_text(data, header))
+            columns = _read_regular_cells(data, header, quoted=quoted) or _read_cells(data, name, header, quoted=quoted)
         except csv.Error as error:
             fix = 'Put quotes around the whole cell, and write a quote inside it as "".'
             raise _refusal(name, f"a quote in the row at {error} is not closed where its cell ends. {fix}") from None
@@ -164,7 +201,8 @@ def read_delimited(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> t
     for heading, column, cells in zip(header.names, columns, filled, strict=True):
         has_values = pc.or_(has_values, cells)
         repeats_header = pc.and_(repeats_header, pc.equal(column, heading))
-    return pa.table(named).filter(pc.and_not(has_values, repeats_header)), header.delimiter
+    table, is_row = pa.table(named), pc.and_not(has_values, repeats_header)
+    return table if pc.all(is_row).as_py() else table.filter(is_row), header.delimiter
 
 
 def read_json(data: bytes, name: str) -> pa.Table:

@@ -2,12 +2,13 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
+from hf_shardsafe.tables import text_files
 from hf_shardsafe.tables.inputs import input_table
 from hf_shardsafe.tables.text_files import read_delimited
 
@@ -105,3 +106,20 @@ def test_any_cell_that_a_csv_writer_wrote_comes_back(cells, delimiter):
     csv.writer(text, delimiter=delimiter).writerows([("key", "cell"), *enumerate(cells)])
     table, _ = read_delimited(text.getvalue().encode(), "a.csv", {"key": "key"}.get, "key")
     assert table["cell"].to_pylist() == cells
+
+
+@settings(max_examples=400)
+@given(st.text('a,,"\n\r é\ufeff\0', max_size=12), st.booleans())
+def test_the_quick_reader_agrees_or_declines(body, quoted):
+    def filled(columns):
+        return [row for row in zip(*(column.to_pylist() for column in columns), strict=True) if any(row)]
+
+    data, header = f"key,cell\n{body}".encode(), text_files._Header(0, ",", ["key", "cell"])
+    if quick := text_files._read_regular_cells(data, header, quoted=quoted):
+        assert filled(quick) == filled(text_files._read_cells(data, "a.csv", header, quoted=quoted))
+
+
+def test_the_quick_reader_takes_an_ordinary_file():
+    header = text_files._Header(1, "|", ["key", "cell"])
+    columns = text_files._read_regular_cells('é\nkey|cell\r\n007|"é|""\n"\r\n8|\r\n'.encode(), header, quoted=True)
+    assert [column.to_pylist() for column in columns] == [["007", "8"], ['é|"\n', ""]]
