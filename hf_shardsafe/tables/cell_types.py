@@ -13,6 +13,7 @@ from hf_shardsafe.errors import warn
 #: Among numbers, these mean "no value". In a column of text they are text.
 _MISSING = pa.array(["", "-", "na", "n/a", "nan", "null", "none", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"])
 _SAMPLE = 100
+_PLAIN_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?$"
 
 
 class _Notation(NamedTuple):
@@ -73,6 +74,9 @@ def _typed(column: pa.ChunkedArray, usual: _Notation | None, delimiter: str, pla
     first_cells = _cells(column[:_SAMPLE])
     if not first_cells.null_count and not _any(first_cells, r"^\W*(\d|true|false|inf)"):
         return text  # spares long captions all that follows
+    if usual is not _COMMA and delimiter != ";" and _all(text, _PLAIN_NUMBER):  # spares long files most passes
+        numbers = _POINT.parse(text)
+        return text if numbers is None else numbers
     cells = _cells(column)
     if _all(cells, "^(true|false)$"):
         return pc.equal(cells, "true")
