@@ -26,6 +26,7 @@ SECTIONS = [
     "remote",
     "large_jobs",
     "tfrecords",
+    "tables",
 ]
 
 

@@ -1,6 +1,8 @@
 """Preparing a subset and a join of 10 million rows, and what they add to a worker's memory.
 
-It needs 13 GB of disk. `python benchmarks/tables.py RECORDS` runs it at another size.
+No table of metadata is published, so the first subset or join on a machine also has to read the keys from the shards.
+That is measured as "keys", and the later cases find them cached. It needs 15 GB of disk and over 3 GB of memory, and
+takes several minutes. `python benchmarks/tables.py RECORDS` runs it at another size.
 """
 
 import json
@@ -74,17 +76,22 @@ def measure(folder, case):
     """One case, in a process of its own. The worker is forked from it, and so inherits what preparing left behind."""
     import hf_shardsafe
 
+    _ = hf_shardsafe.join, hf_shardsafe.metadata, hf_shardsafe.subset  # imports are not part of preparing
     steps = {
         "plain": lambda ds: ds,
         "metadata": lambda ds: hf_shardsafe.metadata(ds) and ds,
+        "keys": lambda ds: hf_shardsafe.subset(ds, ["0" * DIGITS]) and ds,
         "subset": lambda ds: hf_shardsafe.subset(ds, f"{folder}/half.parquet", on="key"),
         "join": lambda ds: hf_shardsafe.join(ds, f"{folder}/all.parquet", on="key"),
         "join csv": lambda ds: hf_shardsafe.join(ds, f"{folder}/all.csv", on="key"),
     }
-    dataset = hf_shardsafe.load_dataset(f"{folder}/shards", split="train", streaming=True, cache_dir=f"{folder}/cache")
+    loaded = hf_shardsafe.load_dataset(f"{folder}/shards", split="train", streaming=True, cache_dir=f"{folder}/cache")
     wall, cpu = time.perf_counter(), cpu_seconds()
-    dataset = steps[case](dataset)
+    dataset = steps[case](loaded)
     figures = {"wall": time.perf_counter() - wall, "cpu": cpu_seconds() - cpu, "main": peak_megabytes()}
+    cpu = cpu_seconds()
+    steps[case](loaded)
+    figures["cached"] = cpu_seconds() - cpu
     loader = hf_shardsafe.DataLoader(dataset.shuffle(seed=0), 1000, num_workers=1, collate_fn=checked_peak)
     figures["worker"] = max(islice(loader, ROWS_READ // 1000))
     cpu = cpu_seconds()
@@ -105,12 +112,11 @@ def run(root, records=RECORDS):
     plain = json.loads(in_new_process(__file__, folder, "plain"))
     print(f"\n{records:,} indexed records; a plain worker peaks at {plain['worker']:.0f} MB")
     print(f"  {'':10}{'first time':>24}{'peak':>10}{'cached':>9}{'worker':>10}   shuffled reading")
-    for case in ("metadata", "subset", "join", "join csv"):
-        shutil.rmtree(folder / "cache", ignore_errors=True)
-        first, again = (json.loads(in_new_process(__file__, folder, case)) for _ in range(2))
-        times = f"{first['wall']:8.1f} s ({first['cpu']:5.1f} s CPU){first['main']:7,.0f} MB{again['cpu']:7.2f} s"
-        added = max(first["worker"], again["worker"]) - plain["worker"]
-        rate = f"{again['rate']:,.0f} rows/s, {again['rate'] / plain['rate']:.2f}x plain"
+    for case in ("keys", "subset", "join", "join csv", "metadata"):
+        found = json.loads(in_new_process(__file__, folder, case))
+        times = f"{found['wall']:8.1f} s ({found['cpu']:5.1f} s CPU){found['main']:7,.0f} MB{found['cached']:7.2f} s"
+        added = found["worker"] - plain["worker"]
+        rate = f"{found['rate']:,.0f} rows/s, {found['rate'] / plain['rate']:.2f}x plain"
         print(f"  {case:10}{times}{added:+7.0f} MB   {rate}", flush=True)
     shutil.rmtree(folder)
 
