@@ -20,6 +20,7 @@ from hf_shardsafe.storage.session import Session
 
 _SMALL_RECORD_BYTES = 8 << 10
 _LANE_CHUNK_BYTES = 1 << 20
+_LONG_LANE_READ_BYTES = 4 << 20
 _SHORTEST_CHUNK = 1 << 18
 _SHORTEST_READ = 1 << 16
 _READS_IF_SHORT = 32
@@ -87,35 +88,42 @@ class Context:
     def _longest_expected_read(self) -> int:
         return FAR if self.expected_bytes is None else max(self.expected_bytes // _READS_IF_SHORT, _SHORTEST_READ)
 
-    def read_ahead(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> ReadAhead:
+    def read_ahead(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS, span_bytes: int = FAR) -> ReadAhead:
         """How a remote span is fetched."""
-        usual, longest = self._usual_read_ahead(record_bytes, limits), self._longest_expected_read()
+        usual, longest = self._usual_read_ahead(record_bytes, limits, span_bytes), self._longest_expected_read()
         if self.expected_bytes is None or longest >= usual.longest:
             return usual
         depth = _clamped(self.expected_bytes // 8 // longest, 1, usual.depth)
         return ReadAhead(min(usual.first, longest), longest, depth)
 
-    def _usual_read_ahead(self, record_bytes: int, limits: Limits) -> ReadAhead:
-        """A lane keeps its part of the next window in flight while the current one is consumed."""
+    def _usual_read_ahead(self, record_bytes: int, limits: Limits, span_bytes: int) -> ReadAhead:
+        """A lane keeps its part of the next window in flight while the current one is consumed.
+
+        Its first request is short, since a window waits for every lane. Later ones grow, since each costs CPU time.
+        """
         if not self.lane_records:
             longest = _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, FULL_READ_AHEAD.longest)
             return ReadAhead(min(FULL_READ_AHEAD.first, longest), longest, FULL_READ_AHEAD.depth)
-        part = self.lane_records * record_bytes
-        length = _clamped(part * 2 // 3, _LANE_CHUNK_BYTES, FULL_READ_AHEAD.longest)
-        depth = 1 if 2 * part <= length else 2
+        part, room = self.lane_records * record_bytes, self._lane_bytes(record_bytes, limits)
+        first = _clamped(part * 2 // 3, _LANE_CHUNK_BYTES, FULL_READ_AHEAD.longest)
+        longest = _clamped(2 * part, _LONG_LANE_READ_BYTES, FULL_READ_AHEAD.longest)
+        if span_bytes <= room * 3 // 4:  # it fits even if all of it is held at once
+            return ReadAhead(first, longest, 1 if span_bytes <= 4 * first else 2)
+        depth = 1 if 2 * part <= room // 4 else 2
         # Besides those in flight, a lane holds up to two ranges and the records of a chunk.
-        length = _clamped(self._lane_bytes(record_bytes, limits) // (depth + 3), _SHORTEST_READ, length)
-        return ReadAhead(length, length, depth)
+        longest = _clamped(room // (depth + 3), _SHORTEST_READ, longest)
+        return ReadAhead(min(first, longest), longest, depth)
 
-    def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS) -> int:
+    def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS, *, remote: bool = False) -> int:
         """Bytes to parse at a time."""
-        return min(self._usual_chunk(record_bytes, limits), self._longest_expected_read())
+        return min(self._usual_chunk(record_bytes, limits, remote), self._longest_expected_read())
 
-    def _usual_chunk(self, record_bytes: int, limits: Limits) -> int:
+    def _usual_chunk(self, record_bytes: int, limits: Limits, remote: bool) -> int:
         """Every open span holds a chunk's records, so a lane takes what a window needs."""
         if not self.lane_records:
             return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, CHUNK_BYTES)
-        if record_bytes < _SMALL_RECORD_BYTES:  # mostly padding, which is not kept
+        # A remote lane holds this many bytes in any case. Small records are mostly padding, which is not kept.
+        if remote or record_bytes < _SMALL_RECORD_BYTES:
             chunk = _LANE_CHUNK_BYTES
         else:
             chunk = _clamped(self.lane_records * record_bytes, _SHORTEST_CHUNK, _LANE_CHUNK_BYTES)

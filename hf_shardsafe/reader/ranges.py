@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from hf_shardsafe.formats.base import Batch, ParseOptions
+from hf_shardsafe.formats.base import FAR, Batch, ParseOptions
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.restart_points import RestartPoints
@@ -81,9 +81,9 @@ class RangeReader:
             likely_end = restarts.stored_end(stop + SKIM_CHUNK_BYTES)  # a parser looks a little past its last header
         limit = likely_end if compressed or stop is None else stop
         with ExitStack() as cleanup:
-            self._raw = raw = cleanup.enter_context(closing(self._open(limit, skims)))
+            self._raw = raw = cleanup.enter_context(closing(self._open(start, limit, skims)))
             self.codec = codec = self._codec(raw, start)
-            parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits)
+            parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits, remote=catalog.remote)
             defers = catalog.serves_ranges and not codec
             if self._overfull:
                 self._mention_overfull(defers)
@@ -99,11 +99,13 @@ class RangeReader:
             return None
         return Offsets(self._catalog, self._context.session).restarts(self._number, start)
 
-    def _open(self, limit: int | None, skims: bool) -> File:
+    def _open(self, start: int, limit: int | None, skims: bool) -> File:
         session, catalog = self._context.session, self._catalog
         if skims and not self._shard.is_local:
             return SkimmedFile(session, self._shard, catalog.storage, limit)
-        read_ahead = self._context.read_ahead(catalog.record_bytes, self._limits)
+        is_plain = self._entry is not None and not self._entry.compression
+        span_bytes = limit - start if is_plain and limit else FAR
+        read_ahead = self._context.read_ahead(catalog.record_bytes, self._limits, span_bytes)
         return session.open(self._shard, catalog.storage, read_ahead, limit)
 
     def _codec(self, raw: File, start: int) -> str | None:

@@ -114,9 +114,13 @@ def _stored_name(header: bytes) -> bytes:
 
 
 class Headers:
-    """Reads through a small buffer, so that a large payload goes from the file to its row in one copy."""
+    """Reads through a small buffer, so that a large payload goes from the file to its row in one copy.
 
-    def __init__(self, file: File, limits: Limits) -> None:
+    The buffer is not filled past `stop`, where a remote file would need another request.
+    """
+
+    def __init__(self, file: File, limits: Limits, stop: int = _IMPOSSIBLE_SIZE) -> None:
+        self._stop = stop
         self.file = file
         self.limits = limits
         self._buffer = b""
@@ -154,7 +158,8 @@ class Headers:
         if at < 0 or at + size > len(self._buffer):
             if size > _READ_AHEAD_BYTES:
                 return self.file.read(offset, size)
-            self.keep(self.file.read(offset, _READ_AHEAD_BYTES), offset)
+            ahead = self._stop - offset if size <= self._stop - offset < _READ_AHEAD_BYTES else _READ_AHEAD_BYTES
+            self.keep(self.file.read(offset, ahead), offset)
             at = 0
         return self._buffer[at : at + size]
 

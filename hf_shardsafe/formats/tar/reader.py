@@ -63,7 +63,7 @@ class SpanReader:
         self._position = start
         self._stop = FAR if stop is None else stop
         self._is_whole_file = not start and stop is None
-        self._headers = Headers(file, parsing.limits)
+        self._headers = Headers(file, parsing.limits, self._stop)
         self._indirect = Indirect(self._headers)
         self._seen_keys = SeenKeys()
         self._known_fields: dict[bytes, _Field] = {}
