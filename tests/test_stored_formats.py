@@ -9,6 +9,7 @@ from support.shards import batches, by_rank, flat, load, numbers
 from support.stored import DATASETS, LOADERS, write_data
 
 from hf_shardsafe import DataLoader
+from hf_shardsafe.storage.shard import traffic
 
 SAMPLES = Path(__file__).parent / "samples"
 STATES = json.loads((SAMPLES / "states-v1.json").read_text())
@@ -21,11 +22,22 @@ def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("stored"))
 
 
-def test_a_version_1_index(data, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_index(data, tmp_path, scans, version):
     shutil.copytree(data / "small", tmp_path / "data")
-    shutil.copytree(SAMPLES / "index-v1", tmp_path / "data" / ".shardsafe")
+    shutil.copytree(SAMPLES / f"index-v{version}", tmp_path / "data" / ".shardsafe")
     dataset = load(tmp_path / "data" / "*.tar", limits={"local_scan_bytes": 0})
-    assert (len(dataset), flat(by_rank(dataset, 4))) == (600, list(range(600)))
+    assert (len(dataset), flat(by_rank(dataset, 4)), scans) == (600, list(range(600)), [])
+
+
+@pytest.mark.parametrize("name", ["blocks.tar.gz", "frames.tar.zst"])
+def test_the_restart_points_of_a_version_2_index(scans, name):
+    """The shards are samples too, since another release of a compressor would write other bytes."""
+    path = SAMPLES / "restarts-v2" / name
+    dataset = load(path, index=str(path.parent / "index"), limits={"local_scan_bytes": 0})
+    last_rows, before = dataset.skip(140), traffic.total
+    assert (numbers(iter(last_rows)), scans) == (list(range(140, 150)), [])
+    assert traffic.total - before < 0.75 * path.stat().st_size
 
 
 @pytest.mark.parametrize("name", DATASETS)
