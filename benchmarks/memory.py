@@ -15,6 +15,7 @@ for epoch in range(arguments["epochs"]):
 print([loaded, memory("VmHWM")])
 """
 LARGE_RECORDS = """
+import torch  # or the first dataset would import it
 from hf_shardsafe.storage.shard import traffic
 before = memory("VmRSS")
 dataset = load(arguments["files"], index=arguments["index"])
