@@ -115,6 +115,7 @@ def test_a_mistake_gets_one_line(tmp_path, command, arguments, words):
     assert words in output
 
 
+@pytest.mark.slow
 def test_help_names_every_command():
     text = python("-m", "hf_shardsafe", "--help").stdout
     assert all(name in text for name in ("index", "inspect", "explain", "verify", "repack", "pack"))

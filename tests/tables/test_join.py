@@ -73,6 +73,7 @@ def test_every_kind_of_table(uneven, tmp_path, kind):
     assert added(joined) == EXPECTED
 
 
+@pytest.mark.slow
 def test_inner_is_a_counted_subset_that_workers_read(uneven):
     joined = pickle.loads(pickle.dumps(join(load(uneven), FRAME, on="key", how="inner").shuffle(seed=0)))
     assert len(joined) == len(NAMED)
@@ -85,6 +86,7 @@ def test_left_follows_any_step(uneven, index):
     assert added(join(dataset, FRAME, on="key")) == [EXPECTED[n] for n in numbers(dataset)]
 
 
+@pytest.mark.slow
 def test_remote_files_and_a_changed_file(uneven, hub):
     for name in ("a.parquet", "a.csv"):
         for factor in (1, 2):

@@ -30,6 +30,7 @@ def test_a_row_for_each_record_as_in_the_stream_built_once(tmp_path, reads):
     assert sorted(reads) == ["shard-000.tar", "shard-001.tar", "shard-002.tar"]
 
 
+@pytest.mark.slow
 def test_processes_build_the_same_table(tmp_path, monkeypatch):
     monkeypatch.setattr(small_fields, "_WORTH_PROCESSES", 0)
     monkeypatch.setattr(small_fields.os, "cpu_count", lambda: 2)

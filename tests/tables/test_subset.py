@@ -64,6 +64,7 @@ def test_it_splits_and_shuffles_like_any_counted_dataset(tmp_path, compress):
         assert len({tuple(CHOSEN), *map(tuple, epochs)}) == 3
 
 
+@pytest.mark.slow
 def test_ranks_take_equal_steps_under_a_plain_loader(uneven):
     parts = [split_dataset_by_node(subset(load(uneven), keys()), rank, 3) for rank in range(3)]
     steps = [batches(torch.utils.data.DataLoader(part, batch_size=4, num_workers=2)) for part in parts]
@@ -71,6 +72,7 @@ def test_ranks_take_equal_steps_under_a_plain_loader(uneven):
     assert set(flat(flat(steps))) == set(CHOSEN)
 
 
+@pytest.mark.slow
 def test_it_resumes_on_another_topology_and_knows_its_subset(uneven):
     def loader(chosen, workers):
         return hf_shardsafe.DataLoader(subset(load(uneven), keys(chosen)).shuffle(seed=1), 4, num_workers=workers)
