@@ -17,7 +17,7 @@ from hf_shardsafe.loading.rounds import Barrier, Decision, StepReport, Verdict
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Consumer, damaged_state
+from hf_shardsafe.pipeline.position import Consumer, damaged_state, dump_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
 
@@ -71,16 +71,27 @@ def first_consumers(topology: Topology, me: RankInfo) -> list[Consumer]:
     return [Consumer(rank, topology.world_size, worker, workers, topology.batch_size) for worker in range(workers)]
 
 
+def _gives_batches(node: Node) -> bool:
+    """Whether each of its rows is a batch of records."""
+    while node.inputs and (node.maps_each_row or node.judges_each_row or not node.handles_rows):
+        node = node.inputs[0]
+    return node.rows_per_batch > 1
+
+
 class _OwnBatches:
     """A rank's batches, and where it stands after them."""
 
     def __init__(self, node: Node, task: Task, workers: Workers, start: RankProgress) -> None:
         self._node, self._task, self._workers = node, task, workers
         self._running: Generator[Delivery, None, None] | None = None
-        self.move_to(start)
+        self._begin_at(start)
 
     def move_to(self, progress: RankProgress) -> None:
         self.close()
+        self._task = self._task._replace(is_rest=True)
+        self._begin_at(progress)
+
+    def _begin_at(self, progress: RankProgress) -> None:
         self.progress, self.left_out = progress, 0
         self._exhausted = not any(progress.positions)
 
@@ -89,7 +100,7 @@ class _OwnBatches:
             self._running.close()
         self._running = None
 
-    def next(self) -> Delivery | None:
+    def next(self, *, step: int, may_move: bool) -> Delivery | None:
         if self._exhausted:
             return None
         if self._running is None:
@@ -97,18 +108,26 @@ class _OwnBatches:
             self._running = self._workers.run(self._node, task)
         for delivery in self._running:
             report, positions = delivery.report, list(self.progress.positions)
-            positions[report.worker] = report.position
+            before, positions[report.worker] = positions[report.worker], report.position
             turn = self.progress.turn if report.final else (report.worker + 1) % len(positions)
-            self.progress = RankProgress(tuple(positions), turn, self.progress.padded)
+            self.progress = self.progress._replace(positions=tuple(positions), turn=turn)
             if not report.final:
+                if may_move and self._is_good_to_pad_from(step, report.rows):
+                    self.progress = self.progress._replace(pads_from=dump_position(before))
                 return delivery
             self.left_out += report.rows
         self._running, self._exhausted = None, True
         return None
 
+    def _is_good_to_pad_from(self, step: int, rows: int) -> bool:
+        """Best is a worker's second batch: many rows follow, and none that a filter drops in bulk comes first."""
+        topology = self._task.topology
+        return not self.progress.pads_from or (step <= topology.num_workers and rows == topology.batch_size)
+
     def next_padding(self) -> Delivery:
         if self._running is None:
-            self._running = self._workers.run(self._node, self._task._replace(padding=self.progress.padded))
+            task = self._task._replace(padding=self.progress.padded, pads_from=self.progress.pads_from)
+            self._running = self._workers.run(self._node, task)
         self.progress = self.progress._replace(padded=self.progress.padded + 1)
         return next(self._running)
 
@@ -123,7 +142,8 @@ class AgreedPass:
         own: _OwnBatches | None = None
         try:
             start = starting_point(self._workload.node, progress, self._task.topology, self._me)
-            own = _OwnBatches(self._workload.node, self._task, self._workers, start)
+            task = self._task._replace(is_rest=bool(progress.history))
+            own = _OwnBatches(self._workload.node, task, self._workers, start)
             with reading(progress.epoch, progress.details.shuffled_for) as context:
                 return (yield from self._steps(context, own, progress))
         except Exception as error:
@@ -200,7 +220,7 @@ class AgreedPass:
             return referee.decide(exhausted, reports)
 
         while True:
-            delivery = delivery or own.next()
+            delivery = delivery or own.next(step=step, may_move=may_move)
             if delivery:
                 report = StepReport(step, own.progress, delivery.report.rows, own.left_out)
             else:  # if the step is taken all the same, it is with padding
@@ -224,11 +244,11 @@ class AgreedPass:
             self._once.warn("stuck", f"A rank has run out, and cannot take over rows after {obstacle}. So {effect}.")
 
     def _log_ending(self, progress: Progress, verdict: Verdict) -> None:
-        effects = []
+        effects, rows = [], "batches" if _gives_batches(self._workload.node) else "rows"
         if progress.details.repeated:
-            effects.append(f"repeated {progress.details.repeated} rows")
+            effects.append(f"repeated {progress.details.repeated} {rows}")
         if verdict.dropped:
-            effects.append(f"left out {verdict.dropped} rows")
+            effects.append(f"left out {verdict.dropped} {rows}")
         if verdict.unread:
             effects.append(f"left about {verdict.unread} more unread")
         if effects and not self._me.rank:

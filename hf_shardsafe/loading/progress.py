@@ -26,10 +26,12 @@ class RankProgress(NamedTuple):
     positions: tuple[Position | None, ...]
     turn: int = 0
     padded: int = 0
+    #: A dumped position at which a batch began, so that padding need not search for rows that a filter keeps.
+    pads_from: str = ""
 
     def dump(self, workers: Sequence[str] | None = None) -> str:
         """A line of JSON, and then one for each worker. `workers` has those lines, if they are at hand."""
-        head = f'{{"turn":{self.turn},"padded":{self.padded}}}'
+        head = json.dumps({"turn": self.turn, "padded": self.padded, "pads_from": self.pads_from})
         return "\n".join([head, *(workers or map(dump_position, self.positions))])
 
     @classmethod

@@ -73,7 +73,9 @@ class Referee:
         shares = deal_out(self.node, self.context, positions, len(takers), workers, busy)
         if not any(any(share.positions) for share in shares):
             return None
-        return dict.fromkeys(reports, RankProgress((None,) * workers)) | dict(zip(takers, shares, strict=True))
+        moved = dict.fromkeys(reports, RankProgress((None,) * workers)) | dict(zip(takers, shares, strict=True))
+        lent = next(filter(None, (report.progress.pads_from for report in reports.values())), "")
+        return {rank: new._replace(pads_from=reports[rank].progress.pads_from or lent) for rank, new in moved.items()}
 
     def _ending(self, reports: Mapping[int, StepReport], exhausted: int) -> Verdict:
         dropped = sum(report.rows + report.left_out for report in reports.values())

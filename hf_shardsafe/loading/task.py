@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 from hf_shardsafe.errors import JobError, ShardSafeError
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Consumer, Position, storable
+from hf_shardsafe.pipeline.position import Consumer, Position, load_position, storable
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -30,7 +30,7 @@ class Task(NamedTuple):
     """One rank's reading. `turn` is the worker whose batch comes first.
 
     A planned order starts after `history` and `done` further steps. An agreed one starts at `positions`, or with
-    `padding`, repeats rows without end, from that number of batches on.
+    `padding`, repeats rows without end, from that number of batches on, counted from `pads_from`.
     """
 
     order: Order
@@ -43,6 +43,9 @@ class Task(NamedTuple):
     done: int = 0
     positions: tuple[Position | None, ...] = ()
     padding: int | None = None
+    pads_from: str = ""
+    #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
+    is_rest: bool = False
 
 
 class WorkerReport(NamedTuple):
@@ -75,7 +78,7 @@ class Workers(Protocol):
 def read_task(node: Node, task: Task, process: int, present: Present) -> Iterator[tuple[WorkerReport, list[Row]]]:
     """What the worker process with the number `process` reads."""
     worker = (process + task.turn) % task.topology.num_workers
-    with reading(task.epoch, task.shuffled_for) as context:
+    with reading(task.epoch, task.shuffled_for, is_rest=task.is_rest) as context:
         if task.order != "agreed":
             yield from _planned(node, context, task, worker, present)
         elif task.padding is None:
@@ -112,14 +115,21 @@ def _streamed(
     yield WorkerReport(worker, 0, stream.position(), final=True), []
 
 
+def _places_to_pad_from(node: Node, context: Context, task: Task) -> Iterator[Position | None]:
+    if task.pads_from:
+        yield load_position(task.pads_from)
+    yield node.streamer.start(context, Consumer(task.rank, task.topology.world_size))
+    yield node.streamer.start(context, Consumer())
+
+
 def _padding_rows(node: Node, context: Context, task: Task) -> Iterator[Row]:
-    """The rank's first share over and over, or the whole dataset if that has no row."""
+    """Over and over, the rows from the first place that has any."""
     context = replace(context, error_budget=ErrorBudget(quiet=True))
-    for consumer in (Consumer(task.rank, task.topology.world_size), Consumer()):
+    for position in _places_to_pad_from(node, context, task):
         has_rows = True
         while has_rows:
             has_rows = False
-            for row in node.streamer.resume(context, node.streamer.start(context, consumer)).rows:
+            for row in node.streamer.resume(context, position).rows:
                 has_rows = True
                 yield row
     raise JobError(

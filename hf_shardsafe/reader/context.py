@@ -150,9 +150,10 @@ def _keep_freed_memory() -> None:
 
 
 @contextmanager
-def reading(epoch: int = 0, ranks: int = 1) -> Iterator[Context]:
+def reading(epoch: int = 0, ranks: int = 1, *, is_rest: bool = False) -> Iterator[Context]:
+    """`is_rest`: this is only what was left of a share, which may be too few records to judge an error rate by."""
     _keep_freed_memory()
     with Session() as session:
         context = Context(session, (epoch,), ranks=ranks, visit=(epoch,))
         yield context
-        context.error_budget.finish()
+        context.error_budget.finish(judge=not is_rest)

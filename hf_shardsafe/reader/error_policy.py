@@ -66,14 +66,14 @@ class ErrorBudget:
         if not self._quiet:
             warn(f"Read past {error}")
 
-    def finish(self) -> None:
+    def finish(self, *, judge: bool = True) -> None:
         if self.skipped:
             total = self.read + self.skipped
-            if self._rate is not None or self.skipped > _TOLERATED_BY_DEFAULT:
+            if judge and (self._rate is not None or self.skipped > _TOLERATED_BY_DEFAULT):
                 self._judge(total)
             warn(f"Skipped {self.skipped} of {total} {self._wording.summary}")
         for budget in self._of_steps.values():
-            budget.finish()
+            budget.finish(judge=judge)
 
     def _judge(self, total: int) -> None:
         rate = _DEFAULT_RATE if self._rate is None else self._rate

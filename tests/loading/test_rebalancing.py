@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 from support.shards import flat, load, members_of, write_shards
-from support.simulation import simulate
+from support.simulation import Padding, simulate
 
-from hf_shardsafe import ShardSafeError
+from hf_shardsafe import ShardSafeError, bucket_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rank . ends first", "ignore:.*is compressed, so each reader")
 RANKS, BATCH_SIZE, RECORDS = 4, 8, 3200
@@ -76,6 +76,27 @@ def test_drop_last_gives_only_whole_batches_and_unites_the_leftovers(lopsided, c
     assert len(set(run.steps)) == 1
     lost = len(set(rows) - set(run.rows_without_padding))
     assert lost == logged(caplog, "left out") < 2 * GLOBAL_BATCH
+
+
+def test_padding_does_not_search_the_dataset_again(tmp_path):
+    looked_at = []
+    dataset = load(write_shards(tmp_path, [1000, 1000]), columns=["cls"])
+    run = simulate(dataset.filter(lambda row: looked_at.append(1) or row["cls"] > 1800), 4, 1, 8)
+    assert len(run.rows) > len(run.rows_without_padding) == 199
+    assert len(looked_at) < 2100
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_the_error_rate_is_not_judged_by_a_scrap_that_changed_hands(tmp_path):
+    files = write_shards(tmp_path, [4000], members=lambda n: [(f"{n}.cls", b"x" if n % 100 == 50 else b"%d" % n)])
+    dataset = load(files, on_error="skip", max_error_rate=0.03).filter(lambda row: row["cls"] >= 700)
+    assert set(simulate(dataset, 4, 4, 8).rows) == {number for number in range(700, 4000) if number % 100 != 50}
+
+
+def test_the_log_says_so_where_it_counts_batches(lopsided, caplog):
+    dataset, _ = lopsided("filter", "pad")
+    run = simulate(bucket_batches(dataset, key=lambda row: row["cls"] % 5, batch_size=32), RANKS, 1, 1)
+    assert f"repeated {sum(isinstance(batch, Padding) for batch in flat(run.batches))} batches" in caplog.text
 
 
 def test_a_rank_reads_a_few_bytes_a_step_on_any_world_size(tmp_path):

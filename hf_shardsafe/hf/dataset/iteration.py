@@ -283,7 +283,8 @@ class Iteration(compat.IterableDataset):
         if spec.split != UNSPLIT and not consumer.worker:
             spec.length()  # logs the remainder
         decoded = replace(spec, node=node).decoded_for(output_format).node
-        with reading(start.epoch, spec.split.world_size if start.rules > 1 else 1) as context:
+        shuffled_for = spec.split.world_size if start.rules > 1 else 1
+        with reading(start.epoch, shuffled_for, is_rest=bool(start.position)) as context:
             stream = decoded.streamer.resume(context, start.start(decoded, context, consumer))
             self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, stream.position)
             try:
