@@ -4,10 +4,12 @@ Each reader takes the central square of each photo, scales it, and hands uint8 b
 """
 
 import json
+import multiprocessing
 import os
 import resource
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -45,7 +47,8 @@ def by_pillow(row):
 def by_torch(row):
     """The same filter, in the vectorised form that torchvision's `v2.Resize` uses for uint8 tensors."""
     square = torch.from_numpy(np.array(row["jpg"].crop(central_square(row["jpg"]))))
-    scaled = torch.nn.functional.interpolate(square.permute(2, 0, 1)[None], SIDE, mode="bilinear", antialias=True)
+    channels_last = square[None].permute(0, 3, 1, 2)  # with the batch axis added afterwards, torch would copy twice
+    scaled = torch.nn.functional.interpolate(channels_last, SIDE, mode="bilinear", antialias=True)
     return {"pixels": scaled[0].permute(1, 2, 0), "label": row["cls"]}
 
 
@@ -117,6 +120,12 @@ def timed(batches):
     return time.perf_counter() - wall, cpu_seconds() - cpu, seen
 
 
+def timed_apart(batches):
+    """In a process of its own. Workers forked after datago has run take three times the page faults."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(timed, batches).result()
+
+
 def require_alike(results):
     require_same({name: sorted(seen) for name, seen in results.items()})
     pictures = {name: np.array([seen[label] for label in sorted(seen)], np.int16) for name, seen in results.items()}
@@ -129,7 +138,7 @@ def compare(title, readers, records):
     wall, cpu, results = {}, {}, {}
     for _ in range(ROUNDS):
         for name, batches in readers.items():
-            wall_taken, cpu_taken, results[name] = timed(batches)
+            wall_taken, cpu_taken, results[name] = timed_apart(batches)
             wall[name] = min(wall_taken, wall.get(name, wall_taken))
             cpu[name] = min(cpu_taken, cpu.get(name, cpu_taken))
     require_alike(results)
@@ -141,6 +150,8 @@ def run(root):
     os.environ.update(DATAGO_MAX_TASKS=str(WORKERS), RUST_LOG="error", no_proxy="127.0.0.1")
     for (width, height), records in WORK.items():
         files = data.photo_shards(root, width, height, records)
+        for reader in (ours, stock):  # imports and caches, which the timed processes inherit
+            next(iter(reader(files, by_pillow).dataset))
         with served(Path(files[0]).parent) as address:
             readers = {
                 "hf_shardsafe, decode_size": partial(ours, files, by_pillow, decode_size=SIDE),
