@@ -94,8 +94,9 @@ def measure(folder, case):
     figures["cached"] = cpu_seconds() - cpu
     loader = hf_shardsafe.DataLoader(dataset.shuffle(seed=0), 1000, num_workers=1, collate_fn=checked_peak)
     figures["worker"] = max(islice(loader, ROWS_READ // 1000))
-    cpu = cpu_seconds()
-    read = sum(1 for _ in islice(dataset.shuffle(seed=0), ROWS_READ))
+    for _ in range(2):  # the first round warms the process up
+        cpu = cpu_seconds()
+        read = sum(1 for _ in islice(dataset.shuffle(seed=0), ROWS_READ))
     print(json.dumps({**figures, "rate": read / (cpu_seconds() - cpu)}))
 
 

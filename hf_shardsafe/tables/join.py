@@ -28,7 +28,7 @@ from hf_shardsafe.tables.inputs import InputTable, input_table
 from hf_shardsafe.tables.join_ops import JoinShards, JoinTable, clash
 from hf_shardsafe.tables.keys import keys_of
 from hf_shardsafe.tables.matching import Match, Records, distinct_urls
-from hf_shardsafe.tables.prepared import Prepared
+from hf_shardsafe.tables.prepared import Prepared, release_memory
 from hf_shardsafe.tables.row_store import stored_schema, write_pages, write_slots
 from hf_shardsafe.tables.sources import Leaf, check_narrowable, leaves, narrowed
 
@@ -68,6 +68,7 @@ def join(
         raise ShardSafeError("join() needs the column __key__. Keep it in features= and select_columns().")
     shards = _OtherShards.of(other) if on == "__key__" else None
     prepared, op = _join_shards(spec, sources, shards) if shards else _join_table(spec, sources, other, on)
+    release_memory()
     if how == "inner":
         spec = narrowed(spec, prepared.matched(), "join()")
     spec = spec.edit_features(partial(_with_added, op.features))

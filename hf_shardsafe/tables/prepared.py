@@ -19,6 +19,11 @@ from hf_shardsafe.tables.sources import Leaf
 from hf_shardsafe.tables.spellings import Named, as_strings
 
 
+def release_memory() -> None:
+    """Call it once the table is dropped. Arrow keeps what it has freed, and a forked worker would inherit that."""
+    pa.default_memory_pool().release_unused()
+
+
 def named_by(table: InputTable, on: str) -> Named:
     names = table.schema.names
     if on not in names:
@@ -57,13 +62,12 @@ class Prepared:
             (folder / "unknown.txt").write_text(found.unknown, encoding="utf-8")
             if keep_rows:
                 del named
-                pa.default_memory_pool().release_unused()
+                release_memory()
                 keep_rows(folder, records, found)
 
         versions = [table.fingerprint(None if keep_rows else [on, "__url__"]), *(one.version for one in shard_sets)]
         name = f"{'join' if keep_rows else 'subset'}-{digest(versions, on)}" if all(versions) else None
         folder = cached_folder(shard_sets[0].catalog.storage, name, build)
-        pa.default_memory_pool().release_unused()  # or every forked worker would start with it
         if unknown := (folder / "unknown.txt").read_text(encoding="utf-8"):
             warn(unknown)
         return cls(folder, sources)
