@@ -50,7 +50,7 @@ def many_records(root):
 
 def large_records(root):
     print("\nA shuffled epoch from a loopback Hub: peak resident memory over that before load_dataset")
-    for megabytes, records in ((0.25, 4000), (1, 2000), (50, 32), (200, 8)):
+    for megabytes, records in ((0.1, 10_000), (1, 2000), (50, 32), (200, 8)):
         folder, each = root / f"records-of-{megabytes}", records // 4
         for shard in range(4):
             write_sparse_tar(folder / f"{shard}.tar", [int(megabytes * 1e6)] * each, first=shard * each)

@@ -141,6 +141,7 @@ class WindowReader:
                 batch = []  # or it would keep alive what has been handed out
                 ready = fetch_deferred(context, source.catalog, source.parsing, items) if source else drained(items)
                 if window == windows[-1]:
+                    stage, slices = None, iter(())  # the old lanes let go of their buffers before the new ones fill
                     stage = next(stages, None)
                 if remote:
                     yield ready

@@ -1,7 +1,8 @@
 """What everything that reads during one pass shares, and how it divides `buffer_bytes`.
 
 A shuffle gives half of its bytes to the window that it fills. The lanes that feed the window get what the window
-leaves of seven eighths, and the last eighth is for payloads that are fetched just before their turn.
+leaves of three quarters. The rest is for payloads that are fetched just before their turn, and for the allocator,
+which cannot reuse on one thread what was freed from another.
 None of this changes the order of records: it only decides when their bytes are fetched.
 """
 
@@ -83,7 +84,7 @@ class Context:
 
     def _lane_bytes(self, record_bytes: int, limits: Limits) -> int:
         share = self.buffer_bytes(limits)
-        return share * 7 // 8 - min(self.lane_records * record_bytes, share // 2)
+        return share * 3 // 4 - min(self.lane_records * record_bytes, share // 2)
 
     def _longest_expected_read(self) -> int:
         return FAR if self.expected_bytes is None else max(self.expected_bytes // _READS_IF_SHORT, _SHORTEST_READ)
@@ -107,11 +108,13 @@ class Context:
         part, room = self.lane_records * record_bytes, self._lane_bytes(record_bytes, limits)
         first = _clamped(part * 2 // 3, _LANE_CHUNK_BYTES, FULL_READ_AHEAD.longest)
         longest = _clamped(2 * part, _LONG_LANE_READ_BYTES, FULL_READ_AHEAD.longest)
-        if span_bytes <= room * 3 // 4:  # it fits even if all of it is held at once
+        ample_room = room - self.buffer_bytes(limits) // 8  # long requests leave the allocator more to keep
+        if span_bytes <= ample_room:  # it fits even if all of it is held at once
             return ReadAhead(first, longest, 1 if span_bytes <= 4 * first else 2)
         depth = 1 if 2 * part <= room // 4 else 2
         # Besides those in flight, a lane holds up to two ranges and the records of a chunk.
-        longest = _clamped(room // (depth + 3), _SHORTEST_READ, longest)
+        short = _clamped(room // (depth + 3), _SHORTEST_READ, _LANE_CHUNK_BYTES)
+        longest = _clamped(ample_room // (depth + 3), short, longest)
         return ReadAhead(min(first, longest), longest, depth)
 
     def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS, *, remote: bool = False) -> int:
