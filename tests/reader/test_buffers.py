@@ -15,6 +15,8 @@ from hf_shardsafe import ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.storage.shard import traffic
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 BUDGET = 8 * MIB
 TIGHT = {"buffer_bytes": BUDGET, "local_scan_bytes": 0, "remote_scan_bytes": 0}

@@ -41,6 +41,7 @@ def first_rows(files, kind):
     return dataset.filter(is_kept).take(ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "remote"])
 @pytest.mark.parametrize("kind", ["filter", "no index"])
 def test_sixteen_ranks_read_about_twice_what_one_would(hub, folder, one_store, kind, place):
