@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -241,7 +242,7 @@ class Scanner:
         # Only a fork spares the caller's script from being run again, and a DataLoader worker may have no children.
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         if jobs > 1 and size > _WORTH_PROCESSES and can_fork and not self.catalog.remote:
-            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _in_this_process.append, (self,))
+            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start_process, (self,))
             scan = partial(_scan_in_this_process)
         else:
             pool, scan = ThreadPoolExecutor(_MOST_JOBS // 2 if self.catalog.remote else 1), partial(self)
@@ -253,6 +254,11 @@ class Scanner:
 
 
 _in_this_process: list[Scanner] = []
+
+
+def _start_process(scanner: Scanner) -> None:
+    _in_this_process.append(scanner)
+    gc.freeze()  # or over half of the time goes into collections that walk the objects of `datasets` and torch
 
 
 def _scan_in_this_process(number: int) -> list[Piece]:
