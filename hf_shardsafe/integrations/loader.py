@@ -192,7 +192,7 @@ class DataLoader(data.DataLoader[Any]):
     def _batches(self) -> Generator[Any, None, None]:
         self._catch_up()
         if self._fixed and self._assignment.is_outdated:
-            self._fixed.start_over()
+            self._fixed.regroup(was_alone=self._assignment.latest.channel is None)
         if self._fixed:
             yield from self._fixed.batches()
         else:  # a validation that is limited to its first batches means to get the same ones again

@@ -16,7 +16,7 @@ from hf_shardsafe.loading.rebalancing import Referee, deal_out
 from hf_shardsafe.loading.rounds import Barrier, Decision, StepReport, Verdict
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
-from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.position import Consumer, damaged_state, dump_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -32,7 +32,18 @@ def why_rows_stay(node: Node, progress: Progress) -> str:
 
 
 def _continues(progress: Progress, topology: Topology, me: RankInfo) -> bool:
-    return progress.history[-1].topology == topology and len(progress.ranks()) == me.world_size
+    """Whether each worker can take up one saved position as it is."""
+    texts = progress.ranks()
+    workers_fit = all(text is None or RankProgress.workers_in(text) == topology.num_workers for text in texts)
+    return progress.history[-1].topology == topology and len(texts) == me.world_size and workers_fit
+
+
+def describe_start(progress: Progress, topology: Topology, me: RankInfo) -> str:
+    """All ranks of a pass must say the same. Rows are only dealt out alike by ranks with one topology."""
+    where = f"step {sum(stage.steps_of(0) for stage in progress.history)} of epoch {progress.epoch}"
+    if not progress.history or _continues(progress, topology, me):
+        return where
+    return f"{where}, changing to {topology.num_workers} worker(s) and batches of {topology.batch_size}"
 
 
 def check_can_continue(node: Node, progress: Progress, topology: Topology, me: RankInfo) -> None:
@@ -111,6 +122,8 @@ class _OwnBatches:
             before, positions[report.worker] = positions[report.worker], report.position
             turn = self.progress.turn if report.final else (report.worker + 1) % len(positions)
             self.progress = self.progress._replace(positions=tuple(positions), turn=turn)
+            if report.unrepeatable:
+                self.progress = self.progress._replace(rows_must_stay=True)
             if not report.final:
                 if may_move and self._is_good_to_pad_from(step, report.rows):
                     self.progress = self.progress._replace(pads_from=dump_position(before))
@@ -182,7 +195,10 @@ class AgreedPass:
                 return progress.ended()
             if remainder == "keep" and delivery is None:
                 barrier.leave("exhausted")
-                warn(f'Rank {self._me.rank} ends first, after {step} steps: remainder="keep" leaves ranks uneven.')
+                warn(
+                    f'Rank {self._me.rank} ends first, after {step} steps: remainder="keep" leaves ranks uneven.'
+                    + (f" drop_last has left out {own.left_out} of its rows." if own.left_out else "")
+                )
                 return progress.ended()
             details = progress.details
             if remainder == "keep":
@@ -254,3 +270,13 @@ class AgreedPass:
         if effects and not self._me.rank:
             causes = f'remainder="{self._workload.remainder}"' + (" and drop_last" * self._task.topology.drop_last)
             logger.warning("In epoch %d, %s %s.", progress.epoch, causes, " and ".join(effects))
+        if progress.details.redistributions and not self._me.rank:
+            self._log_rereading(progress)
+
+    def _log_rereading(self, progress: Progress) -> None:
+        message = "In epoch %d, unread rows changed hands %d time(s). Each time, %s read again."
+        if any(catalog.compressed for catalog in catalogs(self._workload.node)):
+            level, what = logging.WARNING, "the compressed shards that were open were, from their last restart point,"
+        else:
+            level, what = logging.INFO, "the workers' buffers were"
+        logger.log(level, message, progress.epoch, progress.details.redistributions, what)

@@ -25,7 +25,7 @@ _STEPS_KEPT = 3
 _STEPS_KEPT_FOR_REPLICAS = 128
 _VERDICTS_KEPT_FOR_REPLICAS = 1024
 #: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
-_SMALL_WORLD = 64
+SMALL_WORLD = 64
 _EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
 
 
@@ -106,7 +106,10 @@ class StepBarrier:
         first = self._store.settle("start", f"{self._me.rank} {self._start}")
         rank, _, theirs = first.partition(" ")
         if theirs != self._start:
-            raise JobError(f"Rank {rank} is at {theirs}, and this rank at {self._start}. Load the state on every rank.")
+            raise JobError(
+                f"Rank {rank} is at {theirs}, and this rank at {self._start}. "
+                "Load the state on every rank, and resume with the same num_workers and batch_size on all."
+            )
 
     def _speaks_for_rank(self) -> bool:
         """Of several replicas, the first to reach a round does."""
@@ -217,7 +220,7 @@ class StepBarrier:
 
     def _copy_positions(self) -> bool:
         """So that `state_dict()` works once the store is gone. Returns whether the store's are no longer needed."""
-        if self._me.world_size > _SMALL_WORLD and self._me.rank:
+        if self._me.world_size > SMALL_WORLD and self._me.rank:
             return False
         for report in self._latest:
             with suppress(JobError):  # the last step may not have been taken

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading import state
-from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue
-from hf_shardsafe.loading.barrier import StepBarrier
+from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
+from hf_shardsafe.loading.barrier import SMALL_WORLD, StepBarrier
 from hf_shardsafe.loading.planned import Pass, planned_pass
 from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.replays import ReplayWatch
@@ -130,6 +130,12 @@ class Epochs:
         is_in_epoch = not self.progress.finished and self._previous.epoch == self.progress.epoch
         return self._previous if is_in_epoch else self.progress
 
+    def copy_positions(self) -> None:
+        """For a pass that rests, and is not left: `state_dict()` must work even if the store ends meanwhile."""
+        rank, world_size = self._assignment.latest.whole_split
+        if not rank or world_size <= SMALL_WORLD:
+            self.progress.ranks()
+
     def state_dict(self, progress: Progress) -> State:
         node = self._for_epoch(self._assignment.latest, progress).node
         return {**state.describe(node, "loader"), "order": self.order, **progress.stored()}
@@ -203,7 +209,7 @@ class Epochs:
             self._channel, self._passes = workload.channel, 0
             self._old_barriers.clear()
         self._passes += 1
-        where = f"step {sum(stage.steps_of(0) for stage in start.history)} of epoch {start.epoch}"
+        where = describe_start(start, self._topology(workload), workload.whole_split)
         barrier = StepBarrier(workload.channel, workload.whole_split, self._passes, where)
         self._old_barriers.append(barrier)
         if len(self._old_barriers) > 3:  # not even a replica is still in that pass

@@ -48,16 +48,17 @@ class FixedEpochs:
             self._stream.close()
         self._stream = None
 
-    def start_over(self) -> None:
-        """For when a process group has started: what one process saw before that was only a look."""
+    def regroup(self, *, was_alone: bool) -> None:
+        """For when the process group has changed. What a process saw before there was one was only a look."""
         self.stop()
-        if self._stream_start:
+        if was_alone and self._stream_start:
             progress, self._step = self._stream_start
             self._data.continue_from(progress)
             self._resumes_within_epoch = True
+        self._stream_start = None
 
     def _passes(self) -> Generator[object, None, None]:
-        self._stream_start = self._data.progress, self._step
+        self._stream_start = self._stream_start or (self._data.progress, self._step)
         self._data.continue_from(self._data.progress)
         while True:
             is_whole_pass = not self._data.next_start().history
@@ -84,4 +85,11 @@ class FixedEpochs:
                 self._stream = None
                 raise
             self.epoch, self._step = (self.epoch + 1, 0) if step == self.steps else (self.epoch, step)
-            yield batch
+            if step == self.steps:
+                self._data.copy_positions()
+            try:
+                yield batch
+            except GeneratorExit:
+                if step < self.steps and stream is self._stream:
+                    self.stop()  # which tells the other ranks; the next epoch continues from here
+                raise

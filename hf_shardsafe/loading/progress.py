@@ -28,11 +28,17 @@ class RankProgress(NamedTuple):
     padded: int = 0
     #: A dumped position at which a batch began, so that padding need not search for rows that a filter keeps.
     pads_from: str = ""
+    #: Once a step has proved unrepeatable, moving rows would repeat some each time.
+    rows_must_stay: bool = False
 
     def dump(self, workers: Sequence[str] | None = None) -> str:
         """A line of JSON, and then one for each worker. `workers` has those lines, if they are at hand."""
-        head = json.dumps({"turn": self.turn, "padded": self.padded, "pads_from": self.pads_from})
+        head = json.dumps({name: value for name, value in self._asdict().items() if name != "positions"})
         return "\n".join([head, *(workers or map(dump_position, self.positions))])
+
+    @staticmethod
+    def workers_in(text: str) -> int:
+        return text.count("\n")
 
     @classmethod
     def load(cls, text: str) -> RankProgress:

@@ -25,6 +25,10 @@ def deal_out(
     return [RankProgress((*parts[rank::ranks], *[None] * (workers - busy))) for rank in range(ranks)]
 
 
+def _rows_must_stay(reports: Mapping[int, StepReport]) -> bool:
+    return any(report.progress.rows_must_stay for report in reports.values())
+
+
 @dataclass(frozen=True)
 class Referee:
     """Decides a round in which a rank has no batch, from what all ranks know alike. So any of them may do it.
@@ -61,11 +65,11 @@ class Referee:
 
     def _rebalanced(self, reports: Mapping[int, StepReport]) -> dict[int, RankProgress] | None:
         positions = [position for report in reports.values() for position in report.progress.positions]
-        if not any(positions):
+        if not any(positions) or _rows_must_stay(reports):
             return None
         # Where there are too few rows for all, the first takers get them.
         takers = [rank for rank, report in reports.items() if report.exhausted]
-        workers, busy = self.topology.num_workers, 1
+        workers, busy = min(len(report.progress.positions) for report in reports.values()), 1
         if not self.earlier_rounds:
             takers += [rank for rank, report in reports.items() if not report.exhausted]
             batches = self.node.streamer.total_unread(self.context, positions) / self.topology.batch_size
@@ -73,14 +77,19 @@ class Referee:
         shares = deal_out(self.node, self.context, positions, len(takers), workers, busy)
         if not any(any(share.positions) for share in shares):
             return None
-        moved = dict.fromkeys(reports, RankProgress((None,) * workers)) | dict(zip(takers, shares, strict=True))
+        share_of = dict(zip(takers, shares, strict=True))
         lent = next(filter(None, (report.progress.pads_from for report in reports.values())), "")
-        return {rank: new._replace(pads_from=reports[rank].progress.pads_from or lent) for rank, new in moved.items()}
+        moved = {}
+        for rank, report in reports.items():
+            given = share_of[rank].positions if rank in share_of else ()
+            idle = [None] * (len(report.progress.positions) - len(given))  # ranks may differ in their workers
+            moved[rank] = RankProgress((*given, *idle), pads_from=report.progress.pads_from or lent)
+        return moved
 
     def _ending(self, reports: Mapping[int, StepReport], exhausted: int) -> Verdict:
         dropped = sum(report.rows + report.left_out for report in reports.values())
         unread = 0.0
-        if not self.may_move:
+        if not self.may_move or _rows_must_stay(reports):
             positions = [
                 one for report in reports.values() if not report.exhausted for one in report.progress.positions
             ]

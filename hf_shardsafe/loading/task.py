@@ -11,6 +11,7 @@ from hf_shardsafe.errors import JobError, ShardSafeError
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.position import Consumer, Position, load_position, storable
+from hf_shardsafe.pipeline.repeatability import found_unrepeatable
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -58,6 +59,8 @@ class WorkerReport(NamedTuple):
     rows: int
     position: Position | None = None
     final: bool = False
+    #: Whether a step has given other rows when it was run again.
+    unrepeatable: bool = False
 
 
 class Delivery(NamedTuple):
@@ -108,11 +111,11 @@ def _streamed(
     for batch in chunked(present(stream.rows), size):
         if len(batch) < size and task.topology.drop_last:
             # These rows stay unread, so that rebalancing can unite them with those of other workers.
-            yield WorkerReport(worker, len(batch), position, final=True), []
+            yield WorkerReport(worker, len(batch), position, final=True, unrepeatable=found_unrepeatable(context)), []
             return
         position = stream.position()
-        yield WorkerReport(worker, len(batch), position), batch
-    yield WorkerReport(worker, 0, stream.position(), final=True), []
+        yield WorkerReport(worker, len(batch), position, unrepeatable=found_unrepeatable(context)), batch
+    yield WorkerReport(worker, 0, stream.position(), final=True, unrepeatable=found_unrepeatable(context)), []
 
 
 def _places_to_pad_from(node: Node, context: Context, task: Task) -> Iterator[Position | None]:

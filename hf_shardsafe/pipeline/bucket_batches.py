@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from hf_shardsafe.errors import Once, StateError
+from hf_shardsafe.errors import Once, warn
 from hf_shardsafe.pipeline.batch import to_columns
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.repeatability import note_unrepeatable
 from hf_shardsafe.pipeline.streaming import Row, Stream
 from hf_shardsafe.plan.buckets import BucketLimits, Buckets, Choice, Waiting
 from hf_shardsafe.plan.runs import cut_evenly
@@ -25,6 +26,7 @@ from hf_shardsafe.reader.context import Context
 TRAITS = "__bucket__"
 _STRETCH_ROWS = 128
 _ROWS_IN_A_USUAL_BATCH = 16
+_BUFFERS_READ_QUIETLY = 10
 
 
 class Traits(NamedTuple):
@@ -121,6 +123,7 @@ class _Cursor:
     def __init__(self, step: BucketBatches, context: Context, start: UnreadBuckets) -> None:
         self._step, self._context = step, context
         self._stretches = [_OpenStretch(s.input, s.rows, s.checksum, int(s.waiting, 16)) for s in start.stretches]
+        self._resumed_rows = sum(stretch.waiting.bit_count() for stretch in self._stretches)
         self._input = start.input
         self._below: Stream | None = None
         self._is_reading_input = False
@@ -139,10 +142,9 @@ class _Cursor:
             if stretch.waiting & (bit := 1 << (count - 1)):
                 kept.append(_Held(row, stretch, bit))
         if (count, checksum) != (stretch.rows, stretch.checksum):
-            raise StateError(
-                "Cannot find the rows that were waiting in bucket_batches(): the steps before it now give other "
-                "records. Make them repeatable, for example by drawing random numbers in map(seed=0)."
-            )
+            effect = f"So the {self._resumed_rows} rows that waited for this reader are replaced by others"
+            note_unrepeatable(self._context, "bucket_batches()", effect)
+            stretch.rows, stretch.checksum, stretch.waiting = count, checksum, sum(held.bit for held in kept)
         yield from kept
 
     def _read_input(self, position: Position | None) -> Iterator[_Held]:
@@ -160,6 +162,12 @@ class _Cursor:
             position = below.position() if stretch.rows == _STRETCH_ROWS else None
 
     def _rows(self) -> Iterator[_Held]:
+        read_again = sum(stretch.rows for stretch in self._stretches)
+        if read_again > _BUFFERS_READ_QUIETLY * self._step.limits.buffer_size:
+            warn(
+                f"bucket_batches() reads {read_again:,} rows again to find the {self._resumed_rows} that were waiting. "
+                "Records with rare keys wait long: give those the key of a common one."
+            )
         for stretch in list(self._stretches):
             yield from self._read_again(stretch)
         yield from self._read_input(self._input)
@@ -197,5 +205,5 @@ class _Cursor:
 
     def position(self) -> UnreadBuckets | None:
         rest = self._below.position() if self._below and self._is_reading_input else self._input
-        stretches = tuple(stretch.frozen() for stretch in self._stretches)
+        stretches = tuple(stretch.frozen() for stretch in self._stretches if stretch.waiting)
         return UnreadBuckets(stretches, rest) if stretches or rest else None

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from hf_shardsafe.errors import StateError
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
+from hf_shardsafe.pipeline.repeatability import fingerprint, note_unrepeatable
 from hf_shardsafe.pipeline.starvation import StarvationWatch
 from hf_shardsafe.pipeline.streaming import Row, Stream
 from hf_shardsafe.plan.runs import cut_evenly
@@ -36,11 +36,13 @@ class ChunkOrigin(NamedTuple):
 
 @storable
 class OpenChunk(NamedTuple):
-    """The outputs `start` to `stop` of a chunk are still to be given."""
+    """The outputs `start` to `stop` of a chunk are still to be given. It had `total`, with this `fingerprint`."""
 
     origin: ChunkOrigin
     start: int
     stop: int
+    total: int
+    fingerprint: int
 
 
 @storable
@@ -100,11 +102,16 @@ class ChunkStep(OneInput):
             mine = []
             for cut in cuts:
                 chunk = open_chunks[cut.item]
-                mine.append(OpenChunk(chunk.origin, chunk.start + cut.start, chunk.start + cut.stop))
+                mine.append(chunk._replace(start=chunk.start + cut.start, stop=chunk.start + cut.stop))
             rest = inputs[number]
             following = None if rest is None else ChunkOrigin(rest, number, first)
             result.append(UnreadChunks(tuple(mine), following) if mine or following else None)
         return result
+
+
+def _opened(origin: ChunkOrigin, inputs: list[Row], outputs: list[Row]) -> OpenChunk:
+    """A single output is never left open, so it needs no fingerprint."""
+    return OpenChunk(origin, 0, len(outputs), len(outputs), fingerprint(inputs, outputs) if len(outputs) > 1 else 0)
 
 
 class _Cursor:
@@ -131,15 +138,23 @@ class _Cursor:
         self._handed_out = 0
         yield outputs[chunk.stop - 1]
 
+    def _finish_open_chunk(self) -> Iterator[Row]:
+        saved = self._open[0]
+        inputs, outputs, _ = self._make(saved.origin)
+        again = _opened(saved.origin, inputs, outputs)
+        if (again.total, again.fingerprint) != (saved.total, saved.fingerprint):
+            # Which rows were given is unknown now. So that none is lost, whoever holds the chunk's end gives them all.
+            effect = f"So the chunk in flight is given whole, which repeats up to {saved.total} rows for each reader"
+            note_unrepeatable(self._context, "A batched function", effect)
+            if saved.stop < saved.total or not outputs:
+                self._open.popleft()
+                return
+            self._open[0] = again
+        yield from self._hand_out(outputs)
+
     def rows(self) -> Iterator[Row]:
         while self._open:
-            _, outputs, _ = self._make(self._open[0].origin)
-            if len(outputs) < self._open[0].stop:
-                raise StateError(
-                    f"Cannot continue a chunk of a batched map: it gave at least {self._open[0].stop} rows before, "
-                    f"and {len(outputs)} now. Make the steps up to it repeatable, for example with map(seed=0)."
-                )
-            yield from self._hand_out(outputs)
+            yield from self._finish_open_chunk()
         watch = StarvationWatch.over(self._step.child, self._context, "A batched function")
         while origin := self._next:
             chunk, outputs, after = self._make(origin)
@@ -149,7 +164,7 @@ class _Cursor:
             self._next = ChunkOrigin(after, origin.consumer, origin.first + len(chunk)) if after and chunk else None
             if first < len(outputs):
                 watch = None
-                self._open.append(OpenChunk(origin, first, len(outputs)))
+                self._open.append(_opened(origin, chunk, outputs)._replace(start=first))
                 yield from self._hand_out(outputs)
             elif watch:
                 watch.nothing_yet()

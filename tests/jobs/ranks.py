@@ -157,6 +157,17 @@ def packed_on_three_topologies():
 
 
 @scenario
+def workers_differ():
+    return trained(agreed("pad", num_workers=2 * (rank == 1)))
+
+
+@scenario
+def leaves_a_fixed_epoch():
+    loader = agreed("pad", steps_per_epoch=2)
+    return [batches(islice(loader, 1 if rank == 2 else None)), trained(loader)]
+
+
+@scenario
 def leaves_early():
     loader, steps = agreed("pad"), 0
     for _ in loader:

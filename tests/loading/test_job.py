@@ -97,6 +97,16 @@ def test_rank_0s_state_continues_a_packed_epoch_with_no_index_on_3_then_2_then_4
     assert len({len(stages[-1]) for stages in ranks}) == 1
 
 
+def test_ranks_may_differ_in_their_workers(job):
+    assert_even(job("workers_differ"), LOPSIDED)
+
+
+def test_a_rank_that_leaves_a_fixed_epoch_stops_the_others_and_the_stream_goes_on(job):
+    ranks = job("leaves_a_fixed_epoch")
+    assert [list(map(len, epochs)) for epochs in ranks] == [[1, 2]] * 4
+    assert [flat(epochs) for epochs in ranks] == [rank["pad"][:3] for rank in job("filtered")]
+
+
 def whole_epoch(job):
     return len(job("filtered")[0]["pad"])
 

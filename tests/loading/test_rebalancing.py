@@ -1,5 +1,6 @@
 """Ranks that run out take over unread rows, so equal steps cost almost nothing. The ranks here are threads."""
 
+import random
 import re
 from collections import Counter
 
@@ -97,6 +98,32 @@ def test_the_log_says_so_where_it_counts_batches(lopsided, caplog):
     dataset, _ = lopsided("filter", "pad")
     run = simulate(bucket_batches(dataset, key=lambda row: row["cls"] % 5, batch_size=32), RANKS, 1, 1)
     assert f"repeated {sum(isinstance(batch, Padding) for batch in flat(run.batches))} batches" in caplog.text
+
+
+def in_pairs_at_random(batch):
+    pairs = [batch["cls"][at : at + 2] for at in range(0, len(batch["cls"]), 2)]
+    return {"cls": random.sample(pairs, len(pairs))}
+
+
+@pytest.mark.parametrize("then", [lambda ds: ds, lambda ds: ds.shuffle(seed=0, buffer_size=70)], ids=["", "shuffled"])
+def test_a_packer_that_is_not_repeatable_loses_nothing_and_is_named(lopsided, then):
+    dataset, rows = lopsided("filter", "pad")
+    dataset = dataset.select_columns("cls")
+    with pytest.warns(UserWarning, match=r"gave other rows.* repeats up to \d+ rows.* map\(seed=0\)"):
+        run = simulate(then(dataset.map(in_pairs_at_random, batched=True, batch_size=140)), RANKS, 1, 2)
+    assert (set(run.rows), len(set(run.steps))) == (set(rows), 1)
+    seeded = simulate(then(dataset.map(in_pairs_at_random, batched=True, batch_size=140, seed=0)), RANKS, 1, 2)
+    assert sorted(seeded.rows_without_padding) == rows
+
+
+def test_random_augmentation_in_batches_is_no_such_case(lopsided):
+    def noisy(batch):
+        return {"cls": list(batch["cls"]), "noise": [random.random() for _ in batch["cls"]]}
+
+    dataset, rows = lopsided("filter", "pad")
+    dataset = dataset.map(noisy, batched=True, batch_size=100, remove_columns=dataset.column_names)
+    for chain in (dataset, dataset.shuffle(seed=0, buffer_size=70)):
+        assert sorted(simulate(chain, RANKS, 1, 2).rows_without_padding) == rows
 
 
 def test_a_rank_reads_a_few_bytes_a_step_on_any_world_size(tmp_path):

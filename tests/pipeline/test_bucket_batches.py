@@ -189,5 +189,14 @@ def test_a_resume_notices_steps_that_are_not_repeatable(dataset):
     rng = random.Random(0)
     bucketed = bucket_batches(dataset.filter(lambda row: rng.random() < 0.5), **WAYS["key"])
     state = simulate(bucketed, 1, 1, 1, steps=5).states[0]
-    with pytest.raises(ShardSafeError, match="Make them repeatable"):
-        simulate(bucketed, 1, 1, 1, state=state)
+    with pytest.warns(ShardSafeWarning, match=r"gave other rows.* the \d+ rows that waited"):
+        assert simulate(bucketed, 1, 1, 1, state=state).steps[0] > 40
+
+
+def test_a_costly_resume_is_announced(dataset):
+    bucketed = bucket_batches(
+        dataset, key=lambda row: row["cls"] * (row["cls"] % 128 == 1), batch_size=2, buffer_size=20
+    )
+    state = simulate(bucketed, 1, 1, 1, steps=300).states[0]
+    with pytest.warns(ShardSafeWarning, match=r"reads 60\d rows again to find the 5"):
+        simulate(bucketed, 1, 1, 1, state=state, steps=1)
