@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.repeatability import fingerprint, note_unrepeatable
+from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.starvation import StarvationWatch
 from hf_shardsafe.pipeline.streaming import Row, Stream
 from hf_shardsafe.plan.runs import cut_evenly
@@ -176,6 +177,16 @@ class _Cursor:
         return UnreadChunks(tuple(chunks), self._next, self._given) if chunks or self._next else None
 
 
+@dataclass(frozen=True)
+class OnChunk:
+    """Applies a `RowOp` to one chunk of a stream."""
+
+    op: RowOp
+
+    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
+        return (row for row in self.op(context, iter(rows), first) if row is not None)
+
+
 @dataclass(frozen=True, eq=False)
 class Chunks(ChunkStep):
     """Calls `convert` with each chunk and the index of its first row. `indexed`: that index matters."""
@@ -194,6 +205,15 @@ class Chunks(ChunkStep):
         if self.indexed:
             return OnShuffle.STAY_ABOVE
         return OnShuffle.MOVE_BELOW if self.row_by_row else OnShuffle.BELOW_AND_ABOVE
+
+    @property
+    def work(self) -> object:
+        return self.convert.op if isinstance(self.convert, OnChunk) else self.convert
+
+    def with_work(self, work: Any) -> Node:
+        if work is self.work:
+            return self
+        return replace(self, convert=OnChunk(work) if isinstance(self.convert, OnChunk) else work)
 
     def tied_to_topology(self) -> str:
         return "a batched or async function with with_indices=True" if self.indexed else super().tied_to_topology()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from hf_shardsafe.pipeline.node import OnShuffle
+from hf_shardsafe.pipeline.node import Node, OnShuffle
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import Context
@@ -34,6 +35,13 @@ class Filter(Step):
     @property
     def on_shuffle(self) -> OnShuffle:
         return OnShuffle.STAY_ABOVE if self.indexed else OnShuffle.MOVE_BELOW
+
+    @property
+    def work(self) -> object:
+        return self.keep
+
+    def with_work(self, work: Any) -> Node:
+        return self if work is self.keep else replace(self, keep=work)
 
     def tied_to_topology(self) -> str:
         return "filter(with_indices=True)" if self.indexed else super().tied_to_topology()

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hf_shardsafe.formats.base import Batch, no_field
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.node import END, IndexedNode, Node, Source
+from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
@@ -60,7 +61,7 @@ class IndexedShards(Source, IndexedNode):
         ends = self.catalog.ends(session)
         return min(int(ends[-1]) if len(ends) else 0, limit)
 
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         catalog, session = self.catalog, context.session
         if not start and stop == END and catalog.known.level == "counts":
             numbers = range(len(catalog.shards))
@@ -73,7 +74,7 @@ class IndexedShards(Source, IndexedNode):
             return self.select(context, (np.arange(first, min(first + _LOCATED_TOGETHER, stop)) for first in firsts))
         return self._read_spans(context, self.spans(session, start, stop))
 
-    def _near_the_start(self, context: Context, start: int, stop: int) -> Iterator[Any]:
+    def _near_the_start(self, context: Context, start: int, stop: int) -> Iterator[Element]:
         """A look at the first records scans nothing. Readers of later parts of them scan only the leading shards."""
         catalog = self.catalog
         if stop <= _NEAR_THE_START and catalog.known.level == "offsets":
@@ -82,7 +83,7 @@ class IndexedShards(Source, IndexedNode):
                 return self._read_spans(context, _spans(counts, counts.cumsum(), start, stop))
         return self._from_the_start(context, start, stop)
 
-    def _read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Any]:
+    def _read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Element]:
         return self._records(context, (read_span(context, self.catalog, *span, self.parsing) for span in spans))
 
     @property
@@ -100,16 +101,16 @@ class IndexedShards(Source, IndexedNode):
         """Whether a record can be fetched on its own, even though a shuffle moves these shards whole."""
         return bool(self.catalog.seeking(session).cheap.all())
 
-    def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Any]:
+    def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Element]:
         """The records at these positions, in any order. Each chunk is located at once."""
         batches = read_records(context, self.catalog, chunks, self.parsing)
         return chain.from_iterable(primed(context.session, batches) if self.catalog.remote else batches)
 
-    def _from_the_start(self, context: Context, start: int, stop: int) -> Iterator[Any]:
+    def _from_the_start(self, context: Context, start: int, stop: int) -> Iterator[Element]:
         shards = (read_shard(context, self.catalog, n, self.parsing) for n in range(len(self.catalog.shards)))
         return islice(self._records(context, shards), start, stop) if start < stop else iter(())
 
-    def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Any]:
+    def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Element]:
         return chain.from_iterable(chain_spans(context, self.catalog, spans))
 
     def spans(self, session: Session, start: int, stop: int) -> Iterator[ShardSpan]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.pipeline.chunks import Chunks
+from hf_shardsafe.pipeline.chunks import Chunks, OnChunk
 from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
 from hf_shardsafe.pipeline.position import Consumer, Position
 from hf_shardsafe.pipeline.row_op import RowOp
@@ -63,6 +64,13 @@ class Map(Step):
     def tied_to_topology(self) -> str:
         return "map(with_indices=True) on uncounted rows" if self.keeps_state else super().tied_to_topology()
 
+    @property
+    def work(self) -> object:
+        return self.op
+
+    def with_work(self, work: Any) -> Node:
+        return self if work is self.op else replace(self, op=work)
+
     def length(self, session: Session, limit: int = END) -> int:
         return self.child.length(session, limit)
 
@@ -103,16 +111,6 @@ class LoneReaderOnly(Step):
 
     def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
         return rows
-
-
-@dataclass(frozen=True)
-class OnChunk:
-    """Applies a `RowOp` to one chunk of a stream."""
-
-    op: RowOp
-
-    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
-        return (row for row in self.op(context, iter(rows), first) if row is not None)
 
 
 def mapped(node: Node, op: RowOp) -> Node:

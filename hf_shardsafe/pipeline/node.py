@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
@@ -185,6 +185,15 @@ class Node(Streamer):
     def fixed_part(self) -> list[object] | None:
         """For `shard()`: which part it selects."""
         return None
+
+    @property
+    def work(self) -> object:
+        """The function or `RowOp` that it applies to its rows, for rewrites that tune those. None if it has none."""
+        return None
+
+    def with_work(self, work: Any) -> Node:
+        """The same step with other `work`. It is this very node if that is the same."""
+        return self
 
     def selecting_seeds(self) -> list[int]:
         """The seeds below that decide which records this step holds, and not just their order."""

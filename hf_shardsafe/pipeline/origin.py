@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hf_shardsafe.errors import printable, redact
+from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.storage.shard import Shard
 
 #: The epoch, followed by the lap of each repeat.
@@ -40,7 +41,7 @@ class TracedRow(dict[str, Any]):
     #: Read it with `origin_of`. Few origins are ever read, so a decoder stores just the first fields, as a plain tuple.
     origin: Origin | tuple[Shard, str, int, Visit] | None
 
-    def copy(self) -> dict[str, Any]:
+    def copy(self) -> Row:
         return row_like(self, dict.items(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,12 +53,12 @@ class TracedRow(dict[str, Any]):
 plain_copy = dict.copy
 
 
-def origin_of(row: dict[str, Any]) -> Origin | None:
+def origin_of(row: Row) -> Origin | None:
     origin = getattr(row, "origin", None)
     return origin if origin is None or isinstance(origin, Origin) else Origin(*origin)
 
 
-def traced(values: dict[str, Any], origin: Origin | None) -> dict[str, Any]:
+def traced(values: Row, origin: Origin | None) -> Row:
     if origin is None:
         return values
     row = TracedRow(values)
@@ -65,12 +66,12 @@ def traced(values: dict[str, Any], origin: Origin | None) -> dict[str, Any]:
     return row
 
 
-def batch_origin(rows: list[dict[str, Any]]) -> Origin | None:
+def batch_origin(rows: list[Row]) -> Origin | None:
     first = origin_of(rows[0])
     return first and first._replace(part=first.part or 0)
 
 
-def row_like(row: dict[str, Any], values: dict[str, Any] | Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def row_like(row: Row, values: Row | Iterable[tuple[str, Any]]) -> Row:
     """A row of the same class and origin as `row`, with other values."""
     if not isinstance(row, TracedRow):
         return dict(values)

@@ -12,13 +12,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards, catalogs
 from hf_shardsafe.pipeline.node import WHOLE, IndexedNode
+from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.shuffle import Group, LocalOrder, lane_count
 from hf_shardsafe.reader.context import Context
@@ -44,7 +45,7 @@ class _Stage(NamedTuple):
 
     work: _Work
     context: Context
-    slices: Iterator[list[Any]]
+    slices: Iterator[list[Element]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class WindowReader:
         """The child, if its items are records as stored."""
         return self.child if isinstance(self.child, IndexedShards) else None
 
-    def read(self, context: Context, order: LocalOrder, start: int, stop: int) -> Iterator[Iterator[Any]]:
+    def read(self, context: Context, order: LocalOrder, start: int, stop: int) -> Iterator[Iterator[Element]]:
         """Positions `start` to `stop` of `order`, a part of a window at a time."""
         groups = order.groups(start, stop)
         if (first := next(groups, None)) is None:
@@ -102,7 +103,7 @@ class WindowReader:
             sizes[catalog] = held_bytes(catalog, parsing, catalog.mean_record_bytes(context.session))
         return max(sizes.items(), key=lambda item: item[1])
 
-    def _by_record(self, context: Context, picks: Iterable[Integers], ahead: int) -> Iterator[Any]:
+    def _by_record(self, context: Context, picks: Iterable[Integers], ahead: int) -> Iterator[Element]:
         below = replace(context.shared_by(ahead), lane_records=1)
         positions = chain.from_iterable(window.tolist() for window in picks)
         return in_turn((self.child.open(below, WHOLE, position, position + 1) for position in positions), ahead)
@@ -110,7 +111,7 @@ class WindowReader:
     @staticmethod
     def _in_parts(
         context: Context, source: IndexedShards, picks: Iterable[Integers], most: int
-    ) -> Iterator[Iterator[Any]]:
+    ) -> Iterator[Iterator[Element]]:
         """Small records are too many to fetch one by one. Each `most` of them are read in stored order instead."""
         for window in picks:
             for part in np.array_split(window, -(-len(window) // most)):
@@ -119,18 +120,18 @@ class WindowReader:
                 items = list(map(items.__getitem__, stored_order.argsort().tolist()))
                 yield drained(items)
 
-    def _handed_out(self, stages: Iterator[_Stage], start: int, stop: int, remote: bool) -> Iterator[Iterator[Any]]:
+    def _handed_out(self, stages: Iterator[_Stage], start: int, stop: int, remote: bool) -> Iterator[Iterator[Element]]:
         """Locally, one window is handed out while the next is read, so that memory is reused at a steady level.
 
         Remote lanes are slow to start, and are instead opened before the window that precedes them is handed out.
         """
         source = self._source
-        ready: Iterator[Any] = iter(())
+        ready: Iterator[Element] = iter(())
         stage, step = next(stages, None), 0
         while stage:
             (group, windows), context, slices = stage
             for window in windows:
-                items: list[Any] = []
+                items: list[Element] = []
                 size = group.position(window + 1) - group.position(window)
                 while len(items) < size:
                     yield islice(ready, step)

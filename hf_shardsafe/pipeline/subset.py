@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards, ShardSpan
+from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
@@ -91,10 +91,10 @@ class Subset(IndexedShards):
     def parses_in_bulk(self) -> bool:
         return False  # that takes slices of neighbours in the shards
 
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Any]:
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         return self.select(context, _chunks(start, min(stop, self.selection.total)))
 
-    def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Any]:
+    def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Element]:
         return super().select(context, map(self.selection.positions, chunks))
 
     def counts(self, session: Session) -> Integers:

@@ -11,7 +11,6 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, Source
-from hf_shardsafe.pipeline.work import with_work, work_of
 
 Target = Literal["python", "tensors", "arrow"]
 
@@ -57,7 +56,7 @@ def with_decoder(node: Node, decoder: Decode, deferred: Callable[[str], bool] | 
             return source
         return replace(source, parsing=replace(source.parsing, wanted=wanted, deferred=deferred))
 
-    return with_work(node, decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
+    return node.with_work(decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
 
 
 def with_decoders(node: Node, change: Callable[[Decode], Decode]) -> Node:
@@ -87,6 +86,6 @@ def retargeted(node: Node, target: Target) -> Node:
         return replace(node, op=replace(decoder, target=target))
     if not node.ignores_values:
         return node
-    if isinstance(work := work_of(node), DecodesValues):
-        node = with_work(node, work.retargeted(target))
+    if isinstance(work := node.work, DecodesValues):
+        node = node.with_work(work.retargeted(target))
     return node.with_inputs(*(retargeted(child, target) for child in node.inputs))

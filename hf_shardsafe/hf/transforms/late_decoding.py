@@ -29,7 +29,6 @@ from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import N, Node
 from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
 from hf_shardsafe.pipeline.row_op import RowOp
-from hf_shardsafe.pipeline.work import with_work, work_of
 from hf_shardsafe.reader.context import Context
 
 
@@ -72,7 +71,7 @@ def for_counting(node: N) -> N:
 
 def _reads_values(node: Node) -> bool:
     """Whether there is a function or a cast. Without one, lazy rows would spare nothing."""
-    works = map(work_of, node.walk())
+    works = (step.work for step in node.walk())
     return any(isinstance(work, TakesLazyRows) and not isinstance(work, ColumnOp) for work in works)
 
 
@@ -81,7 +80,7 @@ def _skips_damage(node: Node) -> bool:
 
 
 def _tuned(node: Node, above: Needs) -> Node:
-    work = work_of(node)
+    work = node.work
     if isinstance(work, Decode):
         return _tuned_decoder(node, work, above)
     if isinstance(work, TakesLazyRows):
@@ -116,7 +115,7 @@ def _tuned_step(node: Node, work: TakesLazyRows, above: Needs) -> Node:
         below = replace(below, lazy=False)
     if isinstance(work, MapBatches) and skips:  # its function is promised whole batches of sound rows
         below = replace(below, lazy=False, filtered=False)
-    node = with_work(node, work.tuned(above, meets_damage=skips and below.lazy))
+    node = node.with_work(work.tuned(above, meets_damage=skips and below.lazy))
     node = _with_tuned_inputs(node, below)
     gives_lazy_rows = isinstance(work, Cast) or (below.lazy and not isinstance(work, KeepRow))
     return Map(node, Finish(plain=False, skips=skips)) if gives_lazy_rows and not above.lazy else node

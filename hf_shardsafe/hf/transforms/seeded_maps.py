@@ -9,11 +9,10 @@ from hf_shardsafe.hf.transforms.batched import MapBatches
 from hf_shardsafe.hf.transforms.functions import MapRows
 from hf_shardsafe.hf.transforms.seeds import Seeds, namesakes_among
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.work import work_of
 
 
 def count_seeded_maps(node: Node) -> int:
-    works = map(work_of, node.walk())
+    works = (step.work for step in node.walk())
     return sum(isinstance(work, MapRows | MapBatches) and work.call.seeds is not None for work in works)
 
 
