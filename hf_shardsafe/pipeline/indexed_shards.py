@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_shardsafe.formats.base import Batch, no_field
-from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import END, IndexedNode, Node, Source
+from hf_shardsafe.pipeline.node import IndexedNode, Source
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.plan.runs import Runs, Span
+from hf_shardsafe.plan.runs import END, Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
 from hf_shardsafe.reader.by_index import read_shard, read_shard_noting_count, read_span
 from hf_shardsafe.reader.by_number import read_records
@@ -42,10 +41,6 @@ def _spans(counts: Integers, ends: Integers, start: int, stop: int) -> Iterator[
         base = end - total
         yield ShardSpan(number, start - base, min(stop, end) - base, total)
         start = end
-
-
-def catalogs(node: Node) -> list[Catalog]:
-    return [catalog for step in node.walk() if (catalog := getattr(step, "catalog", None))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,7 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.indexed_streaming import IndexedStreamer
 from hf_shardsafe.pipeline.position import Consumer, Position
 from hf_shardsafe.pipeline.streaming import Element, Stream, Streamer
-from hf_shardsafe.plan.runs import END as END
-from hf_shardsafe.plan.runs import WHOLE as WHOLE
-from hf_shardsafe.plan.runs import Runs, Span
+from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
 from hf_shardsafe.plan.schedule import Read
 from hf_shardsafe.plan.shuffle import even_blocks
 from hf_shardsafe.reader.context import Context

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep
-from hf_shardsafe.pipeline.node import IndexedNode, NodeRead, OneInput, OnShuffle, ShuffleOptions, catalogs
+from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle, ShuffleOptions, catalogs
 from hf_shardsafe.pipeline.shuffle_windows import WindowReader
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.plan.hashing import derive_key, permutation
@@ -84,7 +84,7 @@ class Shuffle(OneInput):
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         scope, stop = self.concrete(context.session, scope, stop)
-        reader = WindowReader(cast(IndexedNode, self.child), self.shuffle.buffer_size, self.scattered(context).seekable)
+        reader = WindowReader(self.child, self.shuffle.buffer_size, self.scattered(context).seekable)
         return chain.from_iterable(reader.read(context, self.order(context, scope), start - scope[0], stop - scope[0]))
 
 

@@ -17,10 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards, catalogs
-from hf_shardsafe.pipeline.node import WHOLE, IndexedNode
+from hf_shardsafe.pipeline.indexed_shards import IndexedShards
+from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
+from hf_shardsafe.plan.runs import WHOLE
 from hf_shardsafe.plan.shuffle import Group, LocalOrder, lane_count
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.deferring import drained, fetch_deferred
@@ -52,7 +53,7 @@ class _Stage(NamedTuple):
 class WindowReader:
     """`seekable` says whether single records of `child` are cheap to seek to."""
 
-    child: IndexedNode
+    child: Node
     buffer_size: int
     seekable: bool
 

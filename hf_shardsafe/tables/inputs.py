@@ -19,8 +19,8 @@ from xxhash import xxh3_128
 
 from hf_shardsafe.decode.inference import Shape, merge, shape_of, to_feature
 from hf_shardsafe.decode.tables import Encoder, rows_from
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, redact, warn
-from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.plan.hashing import digest

@@ -14,11 +14,11 @@ import pyarrow as pa
 from hf_shardsafe import compat
 from hf_shardsafe.decode.inference import Shape, merge
 from hf_shardsafe.distributed import job
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import JobError, SchemaError, ShardSafeError, printable
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.hf.dataset.decoders import decoders_in, retargeted
-from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped

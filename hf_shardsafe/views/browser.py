@@ -13,7 +13,7 @@ import datasets
 
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
-from hf_shardsafe.pipeline.node import END
+from hf_shardsafe.plan.runs import END
 from hf_shardsafe.views import markup
 from hf_shardsafe.views.random_access import RandomAccess
 from hf_shardsafe.views.rows import RECORD_ERRORS, Shown, rows_html, rows_to_show

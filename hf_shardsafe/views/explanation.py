@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import datasets
 
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.node import Node, NodeRead, catalogs

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.hf.dataset.decoders import decoder_of, with_decoders
-from hf_shardsafe.hf.dataset.spec import UNSPLIT, DatasetSpec
+from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, Source, catalogs
 from hf_shardsafe.pipeline.position import Consumer

@@ -11,8 +11,9 @@ from functools import cached_property
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.pipeline.node import END, WHOLE, Node, catalogs
+from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import in_turn
 from hf_shardsafe.storage.session import Session

@@ -9,9 +9,9 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from hf_shardsafe.formats.base import no_field
-from hf_shardsafe.pipeline.node import END, IndexedNode, Source
+from hf_shardsafe.pipeline.node import IndexedNode, Source
 from hf_shardsafe.pipeline.streaming import Element
-from hf_shardsafe.plan.runs import Span
+from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.ranges import read_range
 from hf_shardsafe.storage.session import Session

@@ -12,13 +12,13 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import END, IndexedNode, Node, Source
+from hf_shardsafe.pipeline.node import IndexedNode, Node, Source
 from hf_shardsafe.pipeline.optimize.slicing import sliced
 from hf_shardsafe.pipeline.position import Consumer, Position
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
 from hf_shardsafe.pipeline.streaming import Element, Stream
 from hf_shardsafe.pipeline.subset import Subset
-from hf_shardsafe.plan.runs import Span
+from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views import costs

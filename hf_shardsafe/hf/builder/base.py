@@ -31,7 +31,7 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import END, WHOLE
+from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.listing import Lister

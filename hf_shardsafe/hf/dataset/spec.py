@@ -8,8 +8,7 @@ from typing import Any
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
-from hf_shardsafe.distributed.job import UNSPLIT as UNSPLIT
-from hf_shardsafe.distributed.job import RankInfo, checked_split
+from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
 from hf_shardsafe.errors import JobError, Once
 from hf_shardsafe.hf.dataset import preparing
 from hf_shardsafe.hf.dataset.decoders import codec_of, retargeted

@@ -10,10 +10,10 @@ import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import Decode
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.hf.dataset.decoders import decoder_of
-from hf_shardsafe.hf.dataset.spec import UNSPLIT
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.scan import Measure
