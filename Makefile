@@ -10,6 +10,8 @@ PYTEST := -m pytest -q --disable-plugin-autoload -p xdist -p pytest_timeout -n 2
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
+# Or each process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-elastic test test-quick test-prereleases lint test-newest test-older benchmark notebooks
 .PRECIOUS: .venv/with-% .venv-datasets-%/ready

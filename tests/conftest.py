@@ -1,6 +1,7 @@
 """Points every library at a loopback Hub and a scratch cache, before any of them is imported."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -26,6 +27,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection, also in each forked worker, would walk through all that the libraries have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

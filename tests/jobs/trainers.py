@@ -7,6 +7,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import torch._dynamo  # an optimizer imports it, which is quicker done once before the ranks are forked
 import torch.distributed as dist
 from scenarios import fork_ranks
 

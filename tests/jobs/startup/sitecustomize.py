@@ -5,10 +5,16 @@ thread makes that a failure every time.
 """
 
 import atexit
+import gc
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+
+# Collecting during the imports and at exit takes a quarter of a short process's time.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 
 @atexit.register
