@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ _PASSED_ON = (
     "generator",
     "prefetch_factor",
 )
+_WITH_QUEUES_KEPT: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,18 @@ def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a worker that was forked from it
         with suppress(OSError):
             os.remove(path)
+
+
+def _started(loader: data.DataLoader[Any]) -> Iterator[Any]:
+    """Keeps the queues to its workers out of any garbage cycle that the iterator ends up in.
+
+    The collector would close those first, and torch would then wait five seconds for each worker that it cannot reach.
+    """
+    iterator = iter(loader)
+    if iterator not in _WITH_QUEUES_KEPT:
+        _WITH_QUEUES_KEPT.add(iterator)
+        weakref.finalize(iterator, _unchanged, getattr(iterator, "_index_queues", None))
+    return iterator
 
 
 class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
@@ -116,7 +129,7 @@ class TorchWorkers:
         if self._running and self._running[0].node is node:
             dataset, loader = self._running
             dataset.assign(task)
-            yield from loader
+            yield from _started(loader)
             return
         dataset = WorkerDataset(node, self._output_format, self._collate, task)
         if not self._options["num_workers"] and not self._options["pin_memory"]:
@@ -129,7 +142,7 @@ class TorchWorkers:
             dataset.make_reusable()
             dataset.assign(task)
             self._running = dataset, loader
-        yield from loader
+        yield from _started(loader)
 
     def rest(self) -> None:
         if not self._persistent:

@@ -54,5 +54,7 @@ def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, o
         with closing(workers.run(node, task)) as deliveries:
             for step, delivery in enumerate(deliveries, done + 1):
                 progress = progress.stepped(topology, finished=step == most)
+                if step == steps:  # a loop that counts up to `len` never asks again, which would leave the workers idle
+                    next(deliveries, None)
                 yield LoaderStep(progress, delivery.batch)
     return progress.stepped(topology, finished=True) if done <= steps < most else progress.ended()

@@ -1,5 +1,9 @@
 """`steps_per_epoch`, and the warning about loops that replay their first batches."""
 
+import gc
+import multiprocessing
+import os
+import signal
 from itertools import islice
 
 import pytest
@@ -34,6 +38,7 @@ def test_epochs_continue_one_stream_of_differently_shuffled_passes(shuffled, kin
     assert first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("done", [2, 4, 11, 13])
 def test_a_resume_finishes_its_epoch_and_goes_on(shuffled, kind, done):
@@ -83,3 +88,31 @@ def test_a_peek_and_a_short_check_are_no_replay(shuffled):
     next(iter(loader))
     batches(islice(loader, 2))
     assert len(batches(loader)) == 13
+
+
+@pytest.mark.slow
+def test_workers_end_with_the_last_batch_of_a_counted_epoch(shuffled):
+    before = set(multiprocessing.active_children())
+    loader = DataLoader(shuffled, batch_size=8, num_workers=2)
+    running = iter(loader)
+    assert len(batches(islice(running, len(loader)))) == 13
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.slow
+def test_workers_that_wait_for_another_epoch_are_stopped_in_good_order_with_their_loader(shuffled):
+    before = set(multiprocessing.active_children())
+    loader = DataLoader(
+        shuffled, batch_size=8, num_workers=2, steps_per_epoch=2, worker_init_fn=exit_with_3_if_terminated
+    )
+    batches(loader)
+    workers = set(multiprocessing.active_children()) - before
+    del loader
+    gc.collect()
+    for worker in workers:
+        worker.join(20)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+def exit_with_3_if_terminated(worker):
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
