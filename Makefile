@@ -6,7 +6,7 @@ UPSTREAM := datasets huggingface_hub fsspec pyarrow accelerate transformers ligh
 
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-PYTEST := -m pytest -q --disable-plugin-autoload -p xdist -p pytest_timeout -n 2 --dist loadfile
+PYTEST := -m pytest -q --disable-plugin-autoload -p xdist -p pytest_timeout -n 2 --dist loadfile --no-loadscope-reorder
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
@@ -22,7 +22,9 @@ demo: .venv/with-demo
 demo-elastic: .venv/with-demo
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python examples/elastic.py
 
-test: lint test-newest test-older
+test: .venv/with-dev
+	$(MAKE) --no-print-directory --jobs=3 lint $(OLDER_DATASETS:%=.venv-datasets-%/ready)
+	$(MAKE) --no-print-directory test-newest test-older
 
 test-quick: .venv/with-dev
 	$(BIN)/python $(PYTEST) -m "not slow"

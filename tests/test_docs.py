@@ -24,6 +24,7 @@ def blocks(page):
     return [(language, code) for language, code in found if language == "python" or code.startswith("hf-shardsafe")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)

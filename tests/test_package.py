@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support.launch import ROOT, finish, python, start
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import importlib.util, pathlib, sys
 import hf_shardsafe

@@ -40,6 +40,7 @@ def test_the_restart_points_of_a_version_2_index(scans, name):
     assert traffic.total - before < 0.75 * path.stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATASETS)
 def test_version_1_states(data, name):
     saved = STATES[name]

@@ -12,6 +12,7 @@ from hf_shardsafe.formats.tfrecord.format import TFRecords
 from hf_shardsafe.storage.shard import Shard
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["folder", "glob", "url", "repo"])
 def test_every_kind_of_source(hub, command, kind):
     write_shards(hub.root, [50, 30, 23])

@@ -8,6 +8,8 @@ import pytest
 from support.launch import JOBS, finish, start
 from support.shards import flat, write_shards
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
 

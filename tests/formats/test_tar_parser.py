@@ -79,6 +79,7 @@ def shards(draw):
     return pack(members, fmt, encoding="utf-8"), decoy is not None
 
 
+@pytest.mark.slow
 @given(shards(), st.sampled_from([1, 1 << 14, 1 << 20]), st.data())
 def test_records_equal_tarfiles_in_any_span(shard, chunk, data):
     blob, _ = shard
@@ -91,6 +92,7 @@ def test_records_equal_tarfiles_in_any_span(shard, chunk, data):
         assert contents(parse(blob, records[first][3], records[last][3], chunk)) == contents(records[first:last])
 
 
+@pytest.mark.slow
 @given(shards(), st.data())
 def test_byte_cuts_find_true_boundaries(shard, data):
     blob, has_decoy = shard
@@ -104,6 +106,7 @@ def test_byte_cuts_find_true_boundaries(shard, data):
             parse(blob, 0, cut)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 @pytest.mark.parametrize("wanted", [None, no_field])
 def test_a_cut_at_any_byte_is_an_error_unless_only_padding_is_lost(fmt, wanted):
@@ -125,6 +128,7 @@ def test_a_cut_at_any_byte_of_a_gzip_shard_is_an_error():
             parse(blob[:length])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", [0, 37, 99])
 def test_any_flipped_header_byte_is_caught_by_both_readers(record):
     blob = pack(basic(100)[0])
@@ -134,6 +138,7 @@ def test_any_flipped_header_byte_is_caught_by_both_readers(record):
                 parse(blob[:at] + bytes([blob[at] ^ 1]) + blob[at + 1 :])
 
 
+@pytest.mark.slow
 @given(st.integers(0, 120), st.integers(1, 9), st.sampled_from([0, 0x55]))
 def test_skipping_gives_only_whole_records_and_spans_agree(block, blocks, filler):
     blob = bytearray(pack(basic(30)[0]))
@@ -183,6 +188,7 @@ json_values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(json_values.map(json.dumps).map(str.encode) | st.text('[]{}",:.0123456789eE+-\\u tfn').map(str.encode))
 @example(b"1e999")
 @example(b"-0")
@@ -204,6 +210,7 @@ def test_json_is_parsed_exactly_as_the_standard_library_does(text):
 ODD_NAMES = ["{}", "a.{}", "a.b/{}.5", ".{}", "d/.{}", "{}.json", "./{}", "Thumbs{}"]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from(["cls", "gz", "json.gz", "x.png"]), min_size=1, max_size=2, unique=True),
     st.sampled_from(ODD_NAMES),

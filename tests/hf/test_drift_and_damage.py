@@ -30,6 +30,7 @@ def drifting(tmp_path, late):
     return shard(tmp_path, [(f"{i}.json", json.dumps(document).encode()) for i, document in enumerate(documents)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [{"score": 0.75}, {"score": 1, "new": "x"}, {"note": "text"}, {"score": 2**63}])
 def test_a_late_value_is_delivered_or_refused_but_never_cast(tmp_path, late):
     dataset = load(drifting(tmp_path, late))
@@ -81,6 +82,7 @@ def test_concatenated_tars_with_ignore_zeros(tmp_path):
         assert [flat(by_rank(dataset, world_size)) for world_size in (1, 2, 5)] == [list(range(16))] * 3
 
 
+@pytest.mark.slow
 def test_scattered_members_are_caught_at_any_distance_by_a_scan(tmp_path):
     members = [(f"{i}.cls", b"1") for i in range(30_000)]
     dataset = load(shard(tmp_path, [*members, ("10000.txt", b"late")]))

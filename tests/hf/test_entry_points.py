@@ -47,6 +47,7 @@ def test_a_loaded_dataset_still_splits_after_unregister(uneven):
             assert {number for part in parts for number in part} == set(range(103))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [True, False])
 @pytest.mark.parametrize("place", ["folder", "hub"])
 def test_folders_and_repos(hub, place, streaming):
@@ -74,6 +75,7 @@ def test_the_builder_used_directly_and_data_dir(uneven, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_num_proc_and_a_changed_shard(uneven, tmp_path):
     assert numbers(load(uneven, streaming=False, num_proc=2)) == list(range(103))
     write_shards(tmp_path / "uneven", [49])

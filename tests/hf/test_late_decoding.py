@@ -70,6 +70,7 @@ FILTERS = {
 }
 
 
+@pytest.mark.slow
 @both_sources
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize("step", FILTERS)
@@ -120,6 +121,7 @@ UNREAD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", UNREAD)
 def test_bytes_that_no_step_uses_are_not_fetched(hub, step):
     main(["index", write_shards(hub.root, [60], payload=1 << 20)])
@@ -185,6 +187,7 @@ LATE_FAILURES = {
 }
 
 
+@pytest.mark.slow
 @both_sources
 @pytest.mark.parametrize("step", LATE_FAILURES)
 def test_a_late_failure_is_named_or_skipped(tmp_path, step, index):
@@ -212,6 +215,7 @@ def test_counting_steps_count_only_sound_records(tmp_path, index):
     assert sorted(flat(by_rank(concatenate_datasets([dataset.map(wrapping)]), 3))) == sound
 
 
+@pytest.mark.slow
 @quiet
 @both_sources
 def test_a_resume_among_late_failures_is_exact(tmp_path, index):

@@ -83,6 +83,7 @@ def published(request, hub):
 # Which files are shards
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["b.tar.{:03d}", "b.tar_{}", "b.tar.gz.{:02d}", "b.tar.v{}"])
 def test_whole_tars_with_numbered_names_are_read_beside_a_plain_one(published, name):
     folder, loaded = published
@@ -93,6 +94,7 @@ def test_whole_tars_with_numbered_names_are_read_beside_a_plain_one(published, n
     assert numbers(loaded()) == list(range(7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain", [0, 3], ids=["alone", "beside a plain tar"])
 @pytest.mark.parametrize("parts", [("b.tar.aa", "b.tar.ab"), ("b.tgz.00", "b.tgz.01"), ("b.tar.part1", "b.tar.part2")])
 def test_the_parts_of_a_split_archive_are_one_shard(published, parts, plain):
@@ -106,6 +108,7 @@ def test_the_parts_of_a_split_archive_are_one_shard(published, parts, plain):
     assert numbers(loaded()) == list(range(plain + 6))
 
 
+@pytest.mark.slow
 def test_a_split_archive_is_built_with_several_processes(tmp_path):
     put(tmp_path / "a.tar", tar_of(3))
     data = tar_of(6, 3)
@@ -122,6 +125,7 @@ def test_parts_whose_names_do_not_tell_get_advice(tmp_path, compress):
             list(load(part))
 
 
+@pytest.mark.slow
 def test_manifests_and_other_files_beside_the_shards_are_passed_over(published):
     folder, loaded = published
     write_shards(folder, [2, 2, 2, 2])
@@ -131,6 +135,7 @@ def test_manifests_and_other_files_beside_the_shards_are_passed_over(published):
     assert numbers(loaded()) == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_zip_beside_the_shards_is_named_and_left_out(published, shards):
     folder, loaded = published
@@ -140,6 +145,7 @@ def test_a_zip_beside_the_shards_is_named_and_left_out(published, shards):
         assert numbers(loaded()) == list(range(3 * shards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "data"),
     [

@@ -40,6 +40,7 @@ def draws(rows):
     return {row["cls"]: row["draw"] for row in rows}
 
 
+@pytest.mark.slow
 def test_draws_follow_the_record_on_any_topology_and_in_any_order(uneven):
     bare = load(uneven, remainder="keep").select_columns("cls")
     expected = draws(bare.map(draw, seed=0))
@@ -82,6 +83,7 @@ VISITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("step", VISITS)
 def test_every_epoch_and_lap_draws_anew(tmp_path, step, index):
@@ -146,6 +148,7 @@ def test_seeded_maps_in_several_threads_do_not_disturb_each_other(uneven):
         assert list(pool.map(draws, mapped)) == [draws(mapped[0])] * 4
 
 
+@pytest.mark.slow
 def test_a_skip_after_a_random_choice_resumes_in_a_later_lap(uneven):
     def make():
         chosen = load(uneven).map(lambda row: {"keep": random.random() < 0.5}, seed=0).filter(lambda row: row["keep"])
@@ -205,6 +208,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("how", CALLS)
 def test_skip_drops_just_the_records_that_raise(uneven, how, index):
@@ -219,6 +223,7 @@ def test_skip_drops_just_the_records_that_raise(uneven, how, index):
         assert sorted(flat(by_rank(mapped, 3))) == sound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [*CALLS, "filter"])
 @pytest.mark.parametrize("error", [ValueError("too dark"), KeyError("k"), OwnError(7, "x")], ids=repr)
 def test_an_error_keeps_its_type_and_names_the_record(uneven, how, error):
@@ -245,6 +250,7 @@ def test_skipping_stops_at_the_error_rate_of_the_rows_that_the_function_saw(unev
     assert len(list(rare.map(failing_on({1}), on_error="skip"))) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["row", "batched"])
 @pytest.mark.parametrize("error", [StorageError, ImportError, MemoryError])
 def test_what_is_not_the_records_fault_is_not_skipped(uneven, how, error):

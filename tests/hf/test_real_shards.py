@@ -43,6 +43,7 @@ def read(files, mode):
     return [row for rank in range(3) for row in split_dataset_by_node(dataset, rank, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["plain", "records", "bytes", "arrow"])
 @pytest.mark.parametrize("name", CASES)
 def test_case(tmp_path, name, mode):

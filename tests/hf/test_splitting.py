@@ -21,6 +21,7 @@ def not_sevens(row):
     return row["cls"] % 7 != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 4, 7, 110])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_remainder(uneven, world_size, shuffle):
@@ -54,6 +55,7 @@ def test_steps_after_the_split_and_nested_splits(uneven):
     assert [row["i"] for row in part.map(lambda row, i: {"i": i}, with_indices=True)] == list(range(26))
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("compress", [False, True])
@@ -77,6 +79,7 @@ def test_a_split_inside_a_compressed_shard_warns_once(tmp_path):
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_shuffle_follows_seed_and_epoch_and_mixes_all_shards(tmp_path):
     dataset = load(write_shards(tmp_path, [50] * 40))
 
@@ -115,6 +118,7 @@ PIPELINES = {
 }
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("pipeline", PIPELINES)
@@ -135,6 +139,7 @@ def test_the_rest_of_a_shuffle_is_shuffled_anew_each_epoch(uneven):
     assert len({frozenset(by_rank(rest, 4, epoch)[0]) for epoch in range(3)}) == 3
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("pipeline", [*PIPELINES, "repeat", "endless", "mix", "take"])
@@ -204,6 +209,7 @@ def tagged(row):
     return {"worker": torch.utils.data.get_worker_info().id}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_share_one_shard(tmp_path, context):
     part = split_dataset_by_node(load(write_shards(tmp_path, [41])).shuffle(seed=0).map(tagged), 0, 2)
@@ -220,6 +226,7 @@ def test_workers_share_one_shard(tmp_path, context):
     assert epochs[0] != epochs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [None, 4])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_plain_torch_loader_takes_len_steps(uneven, option, drop_last):
@@ -240,6 +247,7 @@ def test_uneven_steps_outside_our_loader_are_announced(uneven):
         by_rank(load(uneven, index="off", remainder="pad"), 2)
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize(
@@ -269,6 +277,7 @@ def test_so_many_batches_of_an_endless_shuffle_follow_the_epoch(uneven):
     assert sorted(numbers(load(uneven).repeat(None).take(5).shuffle(seed=0))) == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_shard_of_a_shuffle_needs_no_common_seed(tmp_path):
     dataset = load(write_shards(tmp_path, [10] * 100))
     assert len({n for rank in range(4) for n in by_rank(dataset.shuffle(seed=rank).shard(2, 0), 4)[rank]}) == 500

@@ -84,6 +84,7 @@ def shard_of(tmp_path, fields, count=7):
     return str(tmp_path / "data.tar")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [True, False])
 @pytest.mark.parametrize("field", MEMBERS)
 def test_rows_and_features(tmp_path, field, streaming):
@@ -175,6 +176,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_methods_give_stock_rows(tmp_path, step):
     path = shard_of(tmp_path, {field: MEMBERS[field] for field in ALL[:4]})
@@ -221,6 +223,7 @@ UNDER_A_FORMAT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", UNDER_A_FORMAT)
 def test_a_format_that_is_taken_off_leaves_no_trace(tmp_path, step):
     mixed = {"json": lambda i: json.dumps({"a": "text" if i % 2 else i}).encode()} if compat.Json else {}
@@ -308,6 +311,7 @@ def test_batch_by_column(uneven):
     assert [row["cls"] for row in dataset.batch(by_column="group")] == [[0, 1, 2], [3, 4, 5], [6]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted"])
 @pytest.mark.parametrize("counts", [(3, 4, 5), (5, 3, 5), (4, 4)])
 def test_interleave_and_concatenate(tmp_path, counts, strategy):

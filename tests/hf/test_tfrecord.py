@@ -109,6 +109,7 @@ values = st.one_of(
 )
 
 
+@pytest.mark.slow
 @quiet
 @given(
     st.lists(st.dictionaries(st.sampled_from(["a", "b", "é"]), values, min_size=1), min_size=1, max_size=12),
@@ -141,6 +142,7 @@ def test_numbers_that_are_not_packed(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecords", "a.tfrecord-00000-of-00008", "a.tfrecord.gz"])
 def test_folders_and_repos(hub, name):
     write(hub.root / "train" / name, 3, codec="gzip" if name.endswith("gz") else "plain")
@@ -151,6 +153,7 @@ def test_folders_and_repos(hub, name):
         assert (numbers(splits["train"]), numbers(splits["test"])) == ([0, 1, 2], [3, 4])
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("codec", CODECS)
@@ -196,6 +199,7 @@ def test_a_stale_tfindex_is_not_trusted(tmp_path):
         assert len(load(write(tmp_path / "a.tfrecord", 31), "tfrecord")) == 31
 
 
+@pytest.mark.slow
 def test_every_flipped_byte_and_every_cut_is_an_error(tmp_path):
     example = example_pb2.Example(features={"feature": {"cls": {"int64_list": {"value": [1]}}}}).SerializeToString()
     path, size = tmp_path / "a.tfrecord", len(example) + 16

@@ -66,6 +66,7 @@ def test_indexing_continues_after_an_interruption(tmp_path, scans, monkeypatch):
     assert scans == ["shard-000.tar", "shard-001.tar", "shard-002.tar"]
 
 
+@pytest.mark.slow
 def test_indexing_in_processes_and_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setattr("hf_shardsafe.tables.scanning._WORTH_PROCESSES", 0)
     patterns = [write_shards(tmp_path / name, COUNTS) for name in ("processes", "ranks")]
@@ -87,6 +88,7 @@ def test_an_index_elsewhere(tmp_path, hub):
         load(tmp_path / "data" / "test" / "*.tar", index=str(tmp_path / "typo"))
 
 
+@pytest.mark.slow
 def test_push_and_card(hub, scans, capsys):
     write_shards(hub.root / "data", COUNTS)
     card = "---\n# keep me\nlicense: mit\ndataset_info:\n  features: []\ntags: [a,   b]\n---\n# Title\n\n---\ntext\n"
@@ -114,6 +116,7 @@ def test_a_local_folder_gets_a_card_and_is_pushed(hub, tmp_path):
     assert len(hf_shardsafe.load_dataset(hub.repo, split="train", streaming=True, **NEVER_SCAN)) == 100
 
 
+@pytest.mark.slow
 def test_an_index_is_small_and_a_rank_fetches_only_its_part(hub):
     (hub.root / "a.tar").write_bytes(pack([(f"{i}.cls", b"%d" % i + b" " * (i * 7919 % 1500)) for i in range(50_000)]))
     main(["index", str(hub.root)])
@@ -147,6 +150,7 @@ SPOILERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", SPOILERS)
 def test_an_unsound_index_is_announced_and_rebuilt(indexed, tmp_path, words):
     folder = tmp_path / "data" / ".shardsafe"
@@ -208,6 +212,7 @@ def write_sidecars(folder, kind, counts):
         (folder / name).write_text(json.dumps(document))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["folder", "glob", "hub", "http"])
 @pytest.mark.parametrize("kind", ["timm", "open_clip", "wids", "img2dataset", "energon", "old energon"])
 def test_counts_from_other_tools(hub, scans, kind, place):
@@ -253,6 +258,7 @@ def test_a_reader_in_order_passes_a_stale_count_with_a_warning(tmp_path):
         assert numbers(iter(load(pattern))) == EVERYTHING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["timm without its underscore", "DALI"])
 def test_counts_that_serve_only_where_a_scan_is_too_costly(hub, scans, kind):
     write_shards(hub.root, COUNTS)

@@ -25,6 +25,7 @@ def many(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "hub"])
 def test_a_dataset_pickles_to_few_bytes_a_shard(many, hub, place):
     hub.root = many

@@ -59,6 +59,7 @@ def labels(rows):
     return [row["cls"][0] if isinstance(row["cls"], list) else row["cls"] for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDS)
 def test_each_of_32_readers_fetches_little_more_than_its_part(hub, name):
     size = (hub.root / name).write_bytes(SHARDS[name]())
@@ -112,6 +113,7 @@ def test_damaged_restart_points_are_rebuilt(shard, tmp_path):
         assert flat(by_rank(load(shard), 4)) == list(range(300))
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     seed=st.integers(0, 1000),

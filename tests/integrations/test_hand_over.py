@@ -55,6 +55,7 @@ def described(value):
     return (type(value), [described(item) for item in value]) if isinstance(value, list | tuple) else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collate", [data.default_collate, own_collate])
 def test_batches_are_unchanged_and_buffers_are_used_again(collate):
     for step, (batch, buffers) in enumerate(from_a_worker(collate)):

@@ -36,6 +36,7 @@ def run(dataset, world_size, state=None, steps=None, **options):
     return ranks, states[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1, 3, 9])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_steps_do_not_depend_on_workers(uneven, workers, drop_last):
@@ -44,6 +45,7 @@ def test_steps_do_not_depend_on_workers(uneven, workers, drop_last):
     assert len(set(flat(flat(ranks)))) == (96 if drop_last else 103)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_keep_shortens_batches_to_keep_steps_equal(tmp_path, workers):
     ranks, _ = run(load(write_shards(tmp_path, [33]), remainder="keep"), 4, batch_size=4, num_workers=workers)
@@ -56,6 +58,7 @@ def test_keep_says_when_equal_steps_are_impossible(uneven):
         assert len(batches(DataLoader(load(uneven, remainder="keep"), rank=3, world_size=4))) == 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_persistent_workers_follow_epochs_and_states(uneven, context):
     dataset = load(uneven).shuffle(seed=0, buffer_size=16)
@@ -94,6 +97,7 @@ def test_unbatched_rows_formats_and_the_builders_batch_size(uneven):
     assert isinstance(batch[1]["cls"], np.integer | np.ndarray)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("steps", [0, 1, 4, 8])
 def test_resume_on_the_same_topology_gives_the_same_batches(uneven, workers, steps):
@@ -104,6 +108,7 @@ def test_resume_on_the_same_topology_gives_the_same_batches(uneven, workers, ste
     assert run(dataset, 3, state, **options)[0] == [one[steps:] for one in whole]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*compressed")
 @pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
 @pytest.mark.parametrize("kind", ["plain", "shuffled", "compressed", "counts", "global"])
@@ -130,6 +135,7 @@ def test_a_resume_seeks(tmp_path):
     assert traffic.total - before < (139 + 100) * 2048 * 2
 
 
+@pytest.mark.slow
 def test_global_order_gives_the_same_steps_on_any_topology(uneven):
     dataset = load(uneven, remainder="keep").shuffle(seed=0, buffer_size=20)
 
@@ -165,6 +171,7 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
             DataLoader(target).load_state_dict(saved)
 
 
+@pytest.mark.slow
 def test_after_a_filter_any_topology_resumes(uneven):
     dataset = load(uneven).shuffle(seed=0, buffer_size=9).filter(lambda row: row["cls"] % 3)
     whole = batches(DataLoader(dataset, 5, num_workers=3))
@@ -175,6 +182,7 @@ def test_after_a_filter_any_topology_resumes(uneven):
         assert sorted(rest) == sorted(flat(whole[4:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("index", ["auto", "off"])
 def test_torchdatas_stateful_loader_is_exact_under_shuffle(uneven, workers, index):
@@ -201,6 +209,7 @@ def test_a_workers_error_names_the_shard(tmp_path):
         list(DataLoader(load(tmp_path / "bad.tar"), num_workers=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted"])
 def test_a_weighted_mix_splits_and_resumes(tmp_path, strategy):
     parts = [
@@ -220,6 +229,7 @@ def test_a_weighted_mix_splits_and_resumes(tmp_path, strategy):
     assert Counter(flat(flat(before + run(mixed, 3, state, batch_size=4)[0]))) == seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize(("size", "world_size", "workers", "scale"), [(10, 4, 0, 1), (1024, 2, 8, 50)])
 def test_token_blocks(tmp_path, size, world_size, workers, scale, index, monkeypatch):
@@ -249,6 +259,7 @@ def test_token_blocks_need_an_untransformed_integer_column(uneven):
         token_blocks(load(uneven), "cls", 4)
 
 
+@pytest.mark.slow
 def test_workers_with_a_tiny_or_no_share_of_a_repeated_source(uneven):
     large, small = load(uneven), load(uneven).skip(102).map(lambda row: {"cls": -1}, features=load(uneven).features)
     seen = flat(batches(DataLoader(interleave_datasets([large, small.repeat(None)]), 32, num_workers=3)))
@@ -270,6 +281,7 @@ def test_a_loaded_open_seed_survives_a_copy_and_a_datasets_state_is_refused(unev
         DataLoader(dataset)
 
 
+@pytest.mark.slow
 def test_persistent_workers_drop_a_loaded_position_at_the_next_epoch(uneven):
     first, second = (StatefulDataLoader(load(uneven), 10, num_workers=2, persistent_workers=True) for _ in range(2))
     batches(islice(first, 4))

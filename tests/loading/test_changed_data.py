@@ -30,6 +30,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", INDEXES)
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("place", ["local", "links"])

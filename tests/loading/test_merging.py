@@ -26,6 +26,7 @@ def stop_at(dataset, steps, states=None, batch_size=8):
     return seen, saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("steps", [(6, 2, 0, 4), (None, 1, None, 3)])
 def test_ranks_out_of_step_resume_twice_on_other_topologies(tmp_path, pipeline, steps):

@@ -44,6 +44,7 @@ def logged(caplog, verb):
     return sum(map(int, re.findall(rf"{verb} (\d+) rows", caplog.text)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
 @pytest.mark.parametrize(("kind", "workers"), [("sizes", 1), ("sizes", 3), ("gzip", 1), ("gzip", 2), ("filter", 2)])
 def test_waste_is_small_and_is_logged_exactly(lopsided, caplog, kind, workers, remainder):
@@ -59,6 +60,7 @@ def test_waste_is_small_and_is_logged_exactly(lopsided, caplog, kind, workers, r
     assert run.store.values == {}
 
 
+@pytest.mark.slow
 def test_the_run_is_repeatable_and_a_checkpoint_may_fall_on_any_step(tmp_path):
     dataset = load(write_shards(tmp_path, [90, 90]), columns=["cls"]).filter(lambda row: row["cls"] < 70)
     whole = simulate(dataset, 3, 2, 3)
@@ -69,6 +71,7 @@ def test_the_run_is_repeatable_and_a_checkpoint_may_fall_on_any_step(tmp_path):
         assert [a + b for a, b in zip(first.batches, rest.batches, strict=True)] == whole.batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["pad", "drop"])
 def test_drop_last_gives_only_whole_batches_and_unites_the_leftovers(lopsided, caplog, remainder):
     dataset, rows = lopsided("filter", remainder)
@@ -87,6 +90,7 @@ def test_padding_does_not_search_the_dataset_again(tmp_path):
     assert len(looked_at) < 2100
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Skipped")
 def test_the_error_rate_is_not_judged_by_a_scrap_that_changed_hands(tmp_path):
     files = write_shards(tmp_path, [4000], members=lambda n: [(f"{n}.cls", b"x" if n % 100 == 50 else b"%d" % n)])
@@ -105,6 +109,7 @@ def in_pairs_at_random(batch):
     return {"cls": random.sample(pairs, len(pairs))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", [lambda ds: ds, lambda ds: ds.shuffle(seed=0, buffer_size=70)], ids=["", "shuffled"])
 def test_a_packer_that_is_not_repeatable_loses_nothing_and_is_named(lopsided, then):
     dataset, rows = lopsided("filter", "pad")
@@ -116,6 +121,7 @@ def test_a_packer_that_is_not_repeatable_loses_nothing_and_is_named(lopsided, th
     assert sorted(seeded.rows_without_padding) == rows
 
 
+@pytest.mark.slow
 def test_random_augmentation_in_batches_is_no_such_case(lopsided):
     def noisy(batch):
         return {"cls": list(batch["cls"]), "noise": [random.random() for _ in batch["cls"]]}
@@ -126,6 +132,7 @@ def test_random_augmentation_in_batches_is_no_such_case(lopsided):
         assert sorted(simulate(chain, RANKS, 1, 2).rows_without_padding) == rows
 
 
+@pytest.mark.slow
 def test_a_rank_reads_a_few_bytes_a_step_on_any_world_size(tmp_path):
     dataset = load(write_shards(tmp_path, [50]), columns=["cls"]).repeat(None)
 

@@ -20,6 +20,7 @@ def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("stored"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATASETS)
 def test_version_2_states(data, name):
     sample = VERSION_2[name]

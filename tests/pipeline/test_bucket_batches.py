@@ -83,6 +83,7 @@ def chosen(rows, limits):
         yield choice.rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "max_total"),
     [
@@ -114,6 +115,7 @@ def test_the_rows_that_are_left_give_the_batches_that_are_left(traits, limits, d
     assert list(chosen([row for row in rows if row not in given_out], limits)) == whole[done:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("index", ["auto", "off"])
 def test_equal_steps_and_a_resume_on_any_topology(files, way, index):

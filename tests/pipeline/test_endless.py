@@ -22,6 +22,7 @@ def through_topologies(dataset, steps):
     return flat(run.rows for run in runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", LEVELS.values(), ids=LEVELS)
 @pytest.mark.parametrize("compress", [False, True], ids=["plain", "gzip"])
 def test_an_endless_repeat_gives_every_record_about_equally_often(tmp_path, options, compress):
@@ -40,6 +41,7 @@ def test_the_first_lap_of_an_endless_repeat_loses_and_repeats_nothing_on_a_resum
     assert len(rows) == len(set(rows)) == 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", LEVELS.values(), ids=LEVELS)
 @pytest.mark.parametrize("endless", [True, False], ids=["endless", "all_exhausted"])
 def test_weights_hold_when_a_source_has_fewer_records_than_there_are_readers(tmp_path, options, endless):

@@ -200,6 +200,7 @@ def assert_each_once(chain, rows, runs, global_batch):
         assert max(run.steps) - min(run.steps) <= (chain.remainder == "keep")
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(chains, topologies, st.integers(0, 2), st.data())
 def test_each_record_once_in_equal_steps_and_a_resume_changes_nothing(sources, chain, topology, epoch, data):
@@ -215,6 +216,7 @@ def test_each_record_once_in_equal_steps_and_a_resume_changes_nothing(sources, c
         assert [a + b for a, b in zip(first.batches, rest.batches, strict=True)] == whole.batches
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(chains, resumes, topologies)
 def test_rank_0s_state_continues_on_any_topology(sources, chain, stages, last):
@@ -222,6 +224,7 @@ def test_rank_0s_state_continues_on_any_topology(sources, chain, stages, last):
     assert_each_once(chain, rows, *run_in_stages(dataset, stages, last))
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(chains, resumes, topologies, st.integers(0, 2), st.data())
 def test_seeded_draws_are_the_same_on_any_topology_and_after_any_resume(sources, chain, stages, last, epoch, data):
@@ -237,6 +240,7 @@ def test_seeded_draws_are_the_same_on_any_topology_and_after_any_resume(sources,
     assert_each_once(chain, expected, *run_in_stages(dataset, stages, last, epoch))
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES // 2)
 @given(chains, topologies, topologies, st.data())
 def test_the_states_of_ranks_that_stopped_anywhere_continue_on_any_topology(sources, chain, before, after, data):
@@ -250,6 +254,7 @@ def test_the_states_of_ranks_that_stopped_anywhere_continue_on_any_topology(sour
     assert Counter(seen) == Counter(rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES // 2)
 @given(chains, st.integers(0, 60))
 def test_a_datasets_own_state_resumes_exactly(sources, chain, done):

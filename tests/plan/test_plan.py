@@ -66,6 +66,7 @@ def test_resuming_on_the_same_topology_continues_the_batches(total, shape, data,
     assert steps_of(plan, rank, done) == whole[done:]
 
 
+@pytest.mark.slow
 @given(totals, st.lists(topologies, max_size=4), st.data(), st.sampled_from([EpochPlan, GlobalPlan]))
 def test_any_chain_of_topologies_loses_nothing(total, shapes, data, kind):
     history, seen = [], []

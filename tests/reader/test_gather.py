@@ -34,6 +34,7 @@ def write(folder, counts, members):
     return write_shards(folder, counts, fmt=tarfile.PAX_FORMAT, members=members)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oddity", ODDITIES)
 @settings(max_examples=12)
 @given(
@@ -57,6 +58,7 @@ def test_rows_are_those_of_the_general_reader(tmp_path_factory, oddity, counts, 
     assert len(set(numbers(rows))) == len(rows) == max(sum(counts) - skipped, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oddity", ["none", "pax", "the same keys in each shard"])
 def test_only_the_last_record_of_a_plain_shard_is_read_apart(tmp_path, monkeypatch, oddity):
     apart = []
@@ -93,6 +95,7 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"index": "off"}])
 @pytest.mark.parametrize("compress", [False, True])
 def test_many_shuffled_sources_fit_the_limit_on_open_files(tmp_path, few_descriptors, options, compress):
@@ -102,6 +105,7 @@ def test_many_shuffled_sources_fit_the_limit_on_open_files(tmp_path, few_descrip
     assert set(numbers(iter(mixed))) == set(range(320))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", [True, False])
 def test_a_shard_that_changes_during_a_shuffle_is_an_error(tmp_path, monkeypatch, held):
     rows = iter(load(write_shards(tmp_path, [2000])).shuffle(seed=0, buffer_size=200))

@@ -45,6 +45,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_small_columns_of_large_records(hub, served, selection, shuffled):
@@ -75,6 +76,7 @@ def test_a_server_that_ignores_range_is_not_asked_for_each_record(hub, served):
     assert hub.stats()["cdn"] < 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize(("every", "share"), [(10, 0.15), (1, 1.05)])
 def test_a_filter_on_metadata(hub, served, shuffled, every, share):
@@ -90,6 +92,7 @@ def source_of(dataset):
     return next(node for node in dataset._spec.node.walk() if isinstance(node, IndexedShards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.filterwarnings("ignore:.*inflates what comes before")
@@ -108,6 +111,7 @@ def test_any_records_can_be_selected(hub, compress, on_error):
     check()
 
 
+@pytest.mark.slow
 def test_ranks_that_share_the_first_records_read_them_once(tmp_path):
     files = write_shards(tmp_path, [700] * 4, payload=10_000)
     assert len(load(files)) == 2800
@@ -117,6 +121,7 @@ def test_ranks_that_share_the_first_records_read_them_once(tmp_path):
     assert traffic.total - before < 1.05 * (tmp_path / "shard-000.tar").stat().st_size * 900 / 700
 
 
+@pytest.mark.slow
 def test_a_shard_that_a_foreign_count_cuts_is_scanned_by_its_headers(hub):
     """Four readers to a shard, as 8,192 workers are to the 2,176 shards of a large img2dataset download."""
     counts = [200, 190, 210]

@@ -32,6 +32,7 @@ def shard(hub):
     return shard
 
 
+@pytest.mark.slow
 @needs_buckets
 @pytest.mark.parametrize("form", ["hf://buckets/{repo}/data/*.tar", "{endpoint}/buckets/{repo}/resolve/data/{name}"])
 def test_a_bucket_is_read_with_one_resolver_call_and_no_listing(hub, form):
@@ -55,6 +56,7 @@ def test_a_file_replaced_in_a_bucket_is_an_error(hub):
         first_byte(hub.endpoint, shard)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_the_hub", [True, False])
 def test_a_mirror_that_redirects(hub, monkeypatch, is_the_hub):
     write_shards(hub.root, [100], payload=40_000)
@@ -69,6 +71,7 @@ def test_a_mirror_that_redirects(hub, monkeypatch, is_the_hub):
         assert "cdn_with_token" not in behind.stats()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "code", "fix"), [(402, "EgressLimitReached", "allowance"), (403, "", "token="), (400, "", "refused")]
 )
@@ -83,6 +86,7 @@ def test_the_hubs_reason_is_passed_on(hub, quick_retries, kind, status, code, fi
     assert "Check the URL" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*.tar", "{000..199}.tar"])
 def test_a_listing_takes_one_page_for_a_thousand_files(hub, pattern):
     for number in range(200):
@@ -92,6 +96,7 @@ def test_a_listing_takes_one_page_for_a_thousand_files(hub, pattern):
     assert hub.stats()["api"] <= 4  # with 50 files to a page, the listing alone would take 4
 
 
+@pytest.mark.slow
 def test_processes_share_a_link_in_private(hub, shard, temporary, monkeypatch):
     monkeypatch.setattr(shared_links, "_LOCK_SECONDS", 60)
     monkeypatch.setattr(shared_links, "_PERIOD_SECONDS", 10**12)

@@ -54,6 +54,7 @@ def test_an_unknown_authority_is_refused_at_once(secure, monkeypatch):
         load(secure.shard)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_DIR"])
 def test_an_authority_named_in_the_environment(secure, monkeypatch, variable):
     monkeypatch.setenv(variable, str(secure.bundle.parent if variable.endswith("DIR") else secure.bundle))
@@ -65,6 +66,7 @@ def test_an_authority_in_the_systems_store(secure, monkeypatch):
     assert numbers(load(secure.shard)) == EVERYTHING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "prefix", "greeting"),
     [
@@ -114,6 +116,7 @@ def custom_client(secure):
     install(default)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [{}, {"drop_every": 2}, {"error_every": 3}, {"no_length": True, "drop_every": 3}])
 def test_huggingface_hubs_client_factory(secure, custom_client, quick_retries, faults):
     vars(secure.options).update(faults, token="hf_secret")

@@ -29,6 +29,7 @@ def bucket(request, tmp_path, monkeypatch):
         yield bucket
 
 
+@pytest.mark.slow
 def test_a_range_takes_one_request(bucket):
     dataset = load(f"{bucket.folder}/*.tar", storage_options=bucket.options, index="off")
     bucket.requests.clear()
@@ -39,6 +40,7 @@ def test_a_range_takes_one_request(bucket):
         load(f"{bucket.folder}/typo/*.tar", storage_options=bucket.options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indexed", [False, True])
 def test_credentials_that_may_read_but_not_list(bucket, tmp_path, indexed):
     if indexed:
@@ -55,6 +57,7 @@ def test_credentials_that_may_read_but_not_list(bucket, tmp_path, indexed):
         load(f"{bucket.folder}/typo.tar", storage_options=bucket.options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [10, 1])
 def test_a_replaced_object_is_an_error(bucket, tmp_path, count):
     dataset = load(bucket.shards, storage_options=bucket.options)
@@ -65,6 +68,7 @@ def test_a_replaced_object_is_an_error(bucket, tmp_path, count):
         list(dataset.skip(8))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not being served")
 @pytest.mark.parametrize("bucket", [S3Mock], indirect=True)
 def test_an_outage_is_waited_out(bucket, monkeypatch):
@@ -83,6 +87,7 @@ def test_new_metadata_is_no_new_object(bucket):
     assert numbers(dataset) == EVERYTHING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bucket", "context"), [(S3Mock, "fork"), (S3Mock, "spawn"), (GcsMock, "fork")], indirect=["bucket"]
 )
@@ -92,6 +97,7 @@ def test_workers(bucket, context):
     assert sorted(flat(batches(loader))) == EVERYTHING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bucket", [S3Mock], indirect=True)
 def test_an_index_is_written_into_the_bucket(bucket):
     assert main(["index", bucket.folder, "--storage-options", json.dumps(bucket.options)]) == 0

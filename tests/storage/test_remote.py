@@ -46,6 +46,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["published", "auto", "off"])
 @pytest.mark.parametrize("scheme", ["hf", "http"])
 @pytest.mark.parametrize("fault", FAULTS)
@@ -65,6 +66,7 @@ def test_rows_stay_right_through_faults(hub, quick_retries, fault, scheme, index
     assert all(hub.stats()[count] for option, count in injected.items() if option in FAULTS[fault])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["hf", "http"])
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_after_the_parent_has_read(hub, scheme, context):
@@ -76,6 +78,7 @@ def test_workers_after_the_parent_has_read(hub, scheme, context):
     assert sorted([first, *checked(rows)]) == EVERYTHING
 
 
+@pytest.mark.slow
 def test_expired_links_are_resolved_again(hub, quick_retries):
     write_shards(hub.root, COUNTS, payload=20_000)
     hub.options.url_ttl = 2
@@ -87,6 +90,7 @@ def test_expired_links_are_resolved_again(hub, quick_retries):
     assert hub.stats()["resolve"] == 3
 
 
+@pytest.mark.slow
 def test_a_real_rate_limit_is_waited_out(hub):
     write_shards(hub.root, COUNTS)
     dataset = load(files(hub, "hf"), index="off")
@@ -106,6 +110,7 @@ def test_refusals_are_not_retried_and_hide_signatures(hub, status, words):
     assert hub.stats()["files"] == 1
 
 
+@pytest.mark.slow
 def test_a_private_repo_and_where_its_token_goes(hub, cache):
     write_shards(hub.root, COUNTS)
     hub.options.token = "hf_secret"
@@ -130,6 +135,7 @@ def test_http_headers_and_no_request_per_shard(hub):
     assert hub.stats()["files"] == hub.stats()["files_with_token"] < 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["hf", "http"])
 def test_a_shard_replaced_mid_read_is_an_error(hub, scheme):
     write_shards(hub.root, [800, 1, 1], payload=30_000)
@@ -143,6 +149,7 @@ def test_a_shard_replaced_mid_read_is_an_error(hub, scheme):
     assert seen == list(range(1, len(seen) + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 @pytest.mark.parametrize("wrap", [iter, lambda dataset: iter(DataLoader(dataset))])
 def test_leaving_early_leaks_no_thread_or_socket(hub, wrap):
@@ -165,6 +172,7 @@ def test_leaving_early_leaks_no_thread_or_socket(hub, wrap):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_eight_ranks_fetch_a_large_shard_about_once(hub):
     write_shards(hub.root, [1480], payload=100_000)
     size = (hub.root / "shard-000.tar").stat().st_size
@@ -184,6 +192,7 @@ def test_eight_ranks_fetch_a_large_shard_about_once(hub):
     assert max(fetched(False), fetched(True)) <= 1.1
 
 
+@pytest.mark.slow
 def test_about_one_resolver_call_for_each_shard(hub):
     write_shards(hub.root, [50] * 20, payload=2000)
     main(["index", str(hub.root)])
@@ -194,6 +203,7 @@ def test_about_one_resolver_call_for_each_shard(hub):
     assert hub.stats()["resolve"] == 20 + 2  # and the index's two files
 
 
+@pytest.mark.slow
 def test_byte_cuts_start_after_a_few_requests_and_resume_by_seeking(hub):
     write_shards(hub.root, [4000], payload=10_000)
 
@@ -214,6 +224,7 @@ def test_byte_cuts_start_after_a_few_requests_and_resume_by_seeking(hub):
     assert hub.stats()["body_bytes"] < 2e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["hf", "http"])
 def test_a_second_epoch_comes_from_the_cache(hub, scheme):
     write_shards(hub.root, COUNTS, payload=20_000)
@@ -263,6 +274,7 @@ def test_other_file_systems_and_chained_urls(tmp_path):
         assert flat(by_rank(load(pattern), 4)) == EVERYTHING
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
 def test_nginx(tmp_path):
     write_shards(tmp_path / "www", COUNTS, payload=20_000)

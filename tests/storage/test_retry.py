@@ -88,6 +88,7 @@ def test_rate_limits_are_obeyed_with_jitter(clock, headers, least):
     assert all(least <= pause <= least * 1.3 + 1 for pause in pauses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["hf", "http"])
 def test_reading_goes_on_after_an_outage(hub, monkeypatch, scheme):
     monkeypatch.setattr(retry, "_LONGEST_PAUSE", 0.01)
@@ -116,6 +117,7 @@ def test_retries_are_bounded(hub, quick_retries):
     assert hub.stats()["files"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["api", "resolve", "cdn"])
 def test_a_silent_hub_does_not_hang_a_load(hub, quick_retries, kind):
     write_shards(hub.root, [2])
@@ -146,6 +148,7 @@ with Session() as session:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_process_that_waits_for_a_silent_server():
     """It waits for headers, for a TLS handshake and inside s3fs, each with a timeout far longer than the test's."""
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -38,6 +38,7 @@ def listed(pattern):
     return Lister(StorageConfig()).resolve([str(pattern)], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -62,6 +63,7 @@ def test_parts_are_read_as_one_shard(tmp_path, names):
     assert {row["__url__"] for row in rows} == {shard.url}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["auto", "off"])
 @pytest.mark.parametrize("place", ["local", "hf", "http", "http without ranges"])
 def test_ranks_share_a_split_archive(hub, place, index):
@@ -158,6 +160,7 @@ def test_ordinary_names_are_no_parts(name):
     assert not is_part(f"data/{name}")
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.binary(max_size=9), min_size=1, max_size=5), st.integers(0, 40), st.integers(1, 40))
 def test_any_range_is_that_of_the_joined_bytes(tmp_path_factory, contents, offset, size):

@@ -50,6 +50,7 @@ def as_kind(kind, folder):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -149,6 +150,7 @@ def test_joined_media_keeps_its_bytes(with_masks, tmp_path):
     assert isinstance(next(iter(back))["mask.png"], Image.Image)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_other_shards_in_any_order(uneven, hub, remote):
     order = np.random.default_rng(0).permutation(NAMED).tolist()
@@ -234,6 +236,7 @@ def test_repeated_keys_go_by_their_shard(tmp_path):
         list(join(dataset.remove_columns("__url__"), frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -72,6 +72,7 @@ def test_past_the_limits_it_asks_for_the_command(hub, index):
     assert len(metadata(load(f"{hub.files_url}/shard-000.tar", index="build", **NO_SCAN))) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["uploaded", "pushed", "http", "elsewhere"])
 def test_readers_of_a_published_table_fetch_no_shard(hub, index, tmp_path, way):
     write_shards(hub.root, [30, 20], payload=20_000)

@@ -21,6 +21,7 @@ def keys(chosen=CHOSEN):
     return [f"{n:06d}" for n in reversed(chosen)]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 600)), max_size=8), st.integers(0, 9))
 def test_a_selection_numbers_its_positions(runs, seed):
@@ -32,6 +33,7 @@ def test_a_selection_numbers_its_positions(runs, seed):
     assert selection.mask().tolist() == mask.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rows",
     [
@@ -113,6 +115,7 @@ PIPELINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.filterwarnings("ignore:.*leaves ranks uneven")
 def test_subsets_and_joins_resume_on_any_topology(uneven, name):
@@ -145,6 +148,7 @@ def test_it_composes_with_other_steps(uneven, tmp_path):
         subset(datasets.interleave_datasets([dataset, other]), keys([5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_tenth_of_large_records_costs_under_a_fifth_of_the_bytes(hub, index, shuffle):
     write_shards(hub.root, [50, 50], payload=200_000)

@@ -100,6 +100,7 @@ def test_what_cannot_be_read_is_named(read, name, content, words):
         read(content, name)
 
 
+@pytest.mark.slow
 @given(st.lists(st.text('ab,;"\n\r é'), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_any_cell_that_a_csv_writer_wrote_comes_back(cells, delimiter):
     text = io.StringIO()

@@ -40,6 +40,7 @@ def test_each_row_is_one_ranged_read(hub):
     assert hub.stats() == {"requests": 1, "files": 1, "body_bytes": 12_800}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_a_view_is_a_map_style_dataset(uneven, context):
     view = browse(load(uneven))

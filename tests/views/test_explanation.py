@@ -6,6 +6,7 @@ from hf_shardsafe import DataLoader, explain
 from hf_shardsafe.storage.shard import traffic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
 @pytest.mark.parametrize("kind", ["plain", "shuffled", "mixed"])
 def test_explain_agrees_with_the_loader(tmp_path, remainder, kind):
@@ -21,6 +22,7 @@ def test_explain_agrees_with_the_loader(tmp_path, remainder, kind):
     assert kind == "mixed" or sum(p.dropped for p in explain(dataset, world_size=4).ranks) == 3 * (remainder == "drop")
 
 
+@pytest.mark.slow
 def test_explain_stays_small_at_1024_ranks_and_says_what_it_cannot_know(tmp_path):
     pattern = write_shards(tmp_path, [25] * 100)
     plan = explain(load(pattern).shuffle(seed=0), world_size=1024, num_workers=2, batch_size=2)

@@ -81,6 +81,7 @@ def sound(numbers):
 VIEWS = {"dataset": lambda dataset: dataset, "browse": lambda dataset: browse(dataset)[:6]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("index", ["auto", "off"])
 class TestTheGrid:
@@ -109,6 +110,7 @@ class TestTheGrid:
         assert tiles(shown) == [*sound([0]), ("k1", 0, True), *sound([2, 3, 4, 5])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["auto", "off"])
 def test_the_rows_before_the_end_of_a_cut_shard_are_shown(tmp_path, index):
     album(tmp_path, count=200)
@@ -124,6 +126,7 @@ def test_a_list_of_images_shares_one_tile(tmp_path):
     assert tiles(browse(clips)[:1]) == [("k0", 8, False)]
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_shown_in_part(tmp_path):
     view = browse(album(tmp_path, count=70).batch(30))
     assert tiles(view) == sound(range(24))

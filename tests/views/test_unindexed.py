@@ -46,6 +46,7 @@ def cost(action):
     return action(), (traffic.total - before) / RECORD_BYTES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("look", "expected"),
     [
@@ -80,6 +81,7 @@ def test_a_display_does_not_follow_a_filter_past_the_remote_limit(remote):
     assert records <= 40
 
 
+@pytest.mark.slow
 def test_a_sample_costs_about_its_own_bytes_and_says_how_it_was_drawn(remote, hub, scans):
     view = browse(remote().map(lambda row: {"twice": 2 * row["cls"]}))
     hub.reset()
@@ -122,6 +124,7 @@ def test_a_sample_of_tfrecords(tmp_path):
         assert len({str(row["cls"]) for row in view.sample(10, seed=0)}) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("need", "expected"),
     [(len, 300), (lambda view: view[-1]["cls"], 299), (lambda view: view["000123"]["cls"], 123)],
@@ -144,6 +147,7 @@ def test_a_far_row_says_what_it_costs(remote):
         assert view[120]["cls"] == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("need", [len, lambda view: view[250], lambda view: view["000123"]], ids=["len", "far", "key"])
 def test_a_scan_past_both_limits_is_refused_with_the_command(remote, need):
     view = browse(remote(local_scan_bytes=10_000_000))
@@ -159,6 +163,7 @@ def test_leading_rows_need_no_allowance(remote):
     assert (view[3]["cls"], numbers(view[10:12])) == (3, [10, 11])
 
 
+@pytest.mark.slow
 def test_stated_counts_give_the_length_and_a_far_row_scans_one_shard(remote, hub, scans):
     (hub.root / "sizes.json").write_text(json.dumps({f"shard-00{shard}.tar": 100 for shard in range(3)}))
     view = browse(remote())

@@ -11,7 +11,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-
 # Collecting during the imports and at exit takes a quarter of a short process's time.
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
