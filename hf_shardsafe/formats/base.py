@@ -106,10 +106,10 @@ class RecordRun(NamedTuple):
 
     def payloads(self, data: Any, parsing: ParseOptions) -> Iterator[tuple[Payload, ...]]:
         """Each record's payloads, copied out of `data`, which is any buffer whose slices are bytes."""
-        columns: list[Iterator[Payload]] = []
+        columns: list[Iterable[Payload]] = []
         for name, starts, stops in zip(self.fields, self.starts.T, self.stops.T, strict=True):
             if parsing.wanted is None or parsing.wanted(name):
-                columns.append(data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
+                columns.append([data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
             elif parsing.sizes:
                 columns.append(iter((stops - starts).tolist()))
             else:
