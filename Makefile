@@ -2,10 +2,13 @@ PYTHON ?= python3
 # A known build of torch. Its CPU wheel is enough for everything here.
 TORCH ?= torch==2.13.0
 OLDER_DATASETS := 3.6 4.8
+# `make test-older ON_OLDER=` runs the slow tests on those versions too.
+ON_OLDER ?= not slow
 UPSTREAM := datasets huggingface_hub fsspec pyarrow accelerate transformers lightning torchdata
 
 BIN := .venv/bin
-INSTALL := -m pip install --quiet --disable-pip-version-check
+# Most of what is installed is never imported, and compiling all of it would take minutes.
+INSTALL := -m pip install --no-compile --quiet --disable-pip-version-check
 PYTEST := -m pytest -q --disable-plugin-autoload -p xdist -p pytest_timeout -n 2 --dist loadfile --no-loadscope-reorder
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -44,7 +47,7 @@ test-newest: .venv/with-dev
 	$(BIN)/python $(PYTEST)
 
 test-older: $(OLDER_DATASETS:%=.venv-datasets-%/ready)
-	for version in $(OLDER_DATASETS); do .venv-datasets-$$version/bin/python $(PYTEST) tests/hf || exit 1; done
+	for version in $(OLDER_DATASETS); do .venv-datasets-$$version/bin/python $(PYTEST) tests/hf -m "$(ON_OLDER)" || exit 1; done
 
 benchmark: .venv/with-benchmarks
 	$(BIN)/python benchmarks/run.py $(SECTIONS)

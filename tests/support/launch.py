@@ -37,7 +37,7 @@ def finish(process, timeout=240, check=True):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"hung: {process.args}\n{process.communicate(timeout=10)[1][-6000:]}") from None
-    assert not check or process.returncode == 0, f"{out[-2000:]}\n{err[-8000:]}"
+    assert not check or process.returncode == 0, f"{out[-2000:]}\n{err[:6000]}\n...\n{err[-8000:]}"
     assert not check or "gloo outlives" not in err, "End the job with a destroyed and unreferenced process group."
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
