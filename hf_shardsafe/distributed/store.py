@@ -6,10 +6,11 @@ it cannot hang a job in which only some ranks take part.
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Protocol, TypeVar
 
@@ -52,14 +53,6 @@ def poll(look: Callable[[], T | None], seconds: float) -> T | None:
     return found
 
 
-@contextmanager
-def _reaching() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise JobError("The job's store is gone: the rank or the launcher that held it has ended.") from error
-
-
 @dataclass(frozen=True)
 class JobStore:
     """The keys under `prefix`. `may_block`: the connection is ours alone, so waiting on it holds up no other thread."""
@@ -67,6 +60,17 @@ class JobStore:
     store: Store
     prefix: str
     may_block: bool = False
+    owner: int = field(default_factory=os.getpid)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        # A forked worker may collect a loader that its parent has dropped. Its farewell would garble their one socket.
+        if os.getpid() != self.owner:
+            raise JobError("Only the process that connected to the job's store can use it, and not one forked from it.")
+        try:
+            yield
+        except RuntimeError as error:
+            raise JobError("The job's store is gone: the rank or the launcher that held it has ended.") from error
 
     def under(self, *names: object) -> JobStore:
         return replace(self, prefix="/".join([self.prefix, *map(str, names)]))
@@ -77,19 +81,19 @@ class JobStore:
     def put(self, name: object, value: bytes) -> None:
         """A value of any length, for `peek` and `wait`."""
         pieces = [value[at : at + _LONGEST_VALUE] for at in range(0, len(value), _LONGEST_VALUE)] or [b""]
-        with _reaching():
+        with self._reaching():
             for number, piece in enumerate(pieces[1:], 1):
                 self.store.set(self._key(f"{name}+{number}"), piece)
             self.store.set(self._key(name), b"%d:%s" % (len(pieces), pieces[0]))
 
     def has(self, name: object) -> bool:
-        with _reaching():
+        with self._reaching():
             return self.store.check([self._key(name)])
 
     def peek(self, name: object) -> bytes | None:
         if not self.has(name):
             return None
-        with _reaching():
+        with self._reaching():
             return self._whole(name, self.store.get(self._key(name)))
 
     def peek_many(self, names: Sequence[str]) -> list[bytes | None]:
@@ -98,7 +102,7 @@ class JobStore:
         for at in range(0, len(names), _KEYS_IN_A_REQUEST):
             some = names[at : at + _KEYS_IN_A_REQUEST]
             keys = list(map(self._key, some))
-            with _reaching():
+            with self._reaching():
                 if self.store.check(keys):
                     values += map(self._whole, some, self.store.multi_get(keys))
                 else:
@@ -115,29 +119,30 @@ class JobStore:
 
     def settle(self, name: object, value: str, expected: str = "") -> str:
         """The value of whichever rank came first, or was first to replace `expected`."""
-        with _reaching():
+        with self._reaching():
             return self.store.compare_set(self._key(name), expected, value).decode()
 
     def settled(self, name: object, seconds: float) -> str | None:
         """Wait for a value of `settle`. Where it may block, that costs the same however long it takes."""
         if self.may_block and seconds:
             try:
-                self.store.wait([self._key(name)], timedelta(seconds=seconds))
-            except RuntimeError:
+                with self._reaching():
+                    self.store.wait([self._key(name)], timedelta(seconds=seconds))
+            except JobError:
                 if not self.has(name):  # which raises if the store is gone
                     return None
         elif not poll(lambda: self.has(name) or None, seconds):
             return None
-        with _reaching():
+        with self._reaching():
             return self.store.get(self._key(name)).decode()
 
     def add(self, name: object, amount: int) -> int:
-        with _reaching():
+        with self._reaching():
             return self.store.add(self._key(name), amount)
 
     def first_to(self, name: object) -> bool:
         return self.add(name, 1) == 1
 
     def erase(self, name: object) -> None:
-        with suppress(RuntimeError):  # tidying up is no reason to fail
+        with suppress(JobError), self._reaching():  # tidying up is no reason to fail
             self.store.delete_key(self._key(name))
