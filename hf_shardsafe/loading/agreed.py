@@ -40,7 +40,7 @@ def _continues(progress: Progress, topology: Topology, me: RankInfo) -> bool:
 
 def describe_start(progress: Progress, topology: Topology, me: RankInfo) -> str:
     """All ranks of a pass must say the same. Rows are only dealt out alike by ranks with one topology."""
-    where = f"step {sum(stage.steps_of(0) for stage in progress.history)} of epoch {progress.epoch}"
+    where = f"step {progress.steps_taken} of epoch {progress.epoch}"
     if not progress.history or _continues(progress, topology, me):
         return where
     return f"{where}, changing to {topology.num_workers} worker(s) and batches of {topology.batch_size}"
@@ -172,7 +172,7 @@ class AgreedPass:
 
     def _steps(self, context: Context, own: _OwnBatches, progress: Progress) -> Pass:
         topology, remainder, barrier = self._task.topology, self._workload.remainder, self._barrier
-        step = sum(stage.steps_of(0) for stage in progress.history)
+        step = progress.steps_taken
         obstacle = why_rows_stay(self._workload.node, progress)
         while True:
             delivery, report, verdict, progress = self._agree(context, own, progress, step, not obstacle)

@@ -25,8 +25,13 @@ _STEPS_KEPT = 3
 _STEPS_KEPT_FOR_REPLICAS = 128
 _VERDICTS_KEPT_FOR_REPLICAS = 1024
 #: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
-SMALL_WORLD = 64
+_SMALL_WORLD = 64
 _EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
+
+
+def copies_positions(me: RankInfo) -> bool:
+    """Whether this rank keeps its own copy of all ranks' positions, for when the store is gone."""
+    return not me.rank or me.world_size <= _SMALL_WORLD
 
 
 class _StoredReport(NamedTuple):
@@ -220,7 +225,7 @@ class StepBarrier:
 
     def _copy_positions(self) -> bool:
         """So that `state_dict()` works once the store is gone. Returns whether the store's are no longer needed."""
-        if self._me.world_size > SMALL_WORLD and self._me.rank:
+        if not copies_positions(self._me):
             return False
         for report in self._latest:
             with suppress(JobError):  # the last step may not have been taken

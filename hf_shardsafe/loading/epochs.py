@@ -11,7 +11,7 @@ from typing import Protocol
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
-from hf_shardsafe.loading.barrier import SMALL_WORLD, StepBarrier
+from hf_shardsafe.loading.barrier import StepBarrier, copies_positions
 from hf_shardsafe.loading.planned import Pass, planned_pass
 from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.replays import ReplayWatch
@@ -132,8 +132,7 @@ class Epochs:
 
     def copy_positions(self) -> None:
         """For a pass that rests, and is not left: `state_dict()` must work even if the store ends meanwhile."""
-        rank, world_size = self._assignment.latest.whole_split
-        if not rank or world_size <= SMALL_WORLD:
+        if copies_positions(self._assignment.latest.whole_split):
             self.progress.ranks()
 
     def state_dict(self, progress: Progress) -> State:

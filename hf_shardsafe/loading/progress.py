@@ -96,6 +96,11 @@ class Progress:
         return replace(self, finished=True, ranks=_no_ranks)
 
     @property
+    def steps_taken(self) -> int:
+        """By rank 0, on all of the epoch's topologies."""
+        return sum(stage.steps_of(0) for stage in self.history)
+
+    @property
     def rows_delivered(self) -> int:
         """At most: a short batch counts as a whole one."""
         return sum(stage.topology.batch_size * stage.topology.world_size * stage.steps_of(0) for stage in self.history)
