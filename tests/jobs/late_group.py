@@ -6,11 +6,10 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.distributed.nn
-from scenarios import fork_ranks, run_all
+import torch.distributed.nn  # noqa: F401 - imported later, it would keep the process group alive
+from scenarios import fork_ranks, run_all, trained
 from support.checkpoints import JOB_CASES, LOADERS, PIPELINES, through_checkpoint
 from support.shards import batches, load
 
@@ -31,15 +30,6 @@ peeked = {
 for loader in peeked.values():
     next(iter(loader))
 dist.init_process_group("gloo", rank=rank, world_size=4)
-
-
-def trained(loader):
-    """A rank with a step more than the others would hang here."""
-    seen = []
-    for batch in loader:
-        dist.all_reduce(torch.ones(1))
-        seen.append(batch["cls"].tolist())
-    return seen
 
 
 def checkpoint(loader, pipeline):

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
+from scenarios import trained
 from support.shards import batches, load, numbers, through_json
 
 from hf_shardsafe import DataLoader, ShardSafeError, token_blocks
@@ -35,15 +36,6 @@ def main_process_first():
     yield
     if not rank:
         dist.barrier()
-
-
-def trained(loader):
-    """A rank with a step more than the others would hang here."""
-    seen = []
-    for batch in loader:
-        dist.all_reduce(torch.ones(1))
-        seen.append(batch["cls"].tolist())
-    return seen
 
 
 def lopsided(row):

@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from support.launch import free_port
 
@@ -33,6 +34,15 @@ def fork_ranks(ranks):
                 os.kill(other, signal.SIGKILL)
             sys.exit(f"A rank ended with the status {status}.")
     os._exit(0)
+
+
+def trained(loader):
+    """A rank with a step more than the others would hang here."""
+    seen = []
+    for batch in loader:
+        dist.all_reduce(torch.ones(1))
+        seen.append(batch["cls"].tolist())
+    return seen
 
 
 def run_all(scenarios, folder):
