@@ -45,7 +45,7 @@ _HOMES = {
     "subset": "tables.subset",
     "token_blocks": "hf.dataset.token_blocks",
     "unregister": "hf.registration",
-    "write": "tables.write",
+    "write": "writing.write",
 }
 
 if TYPE_CHECKING:
@@ -59,9 +59,9 @@ if TYPE_CHECKING:
     from hf_shardsafe.tables.join import join
     from hf_shardsafe.tables.metadata import metadata
     from hf_shardsafe.tables.subset import subset
-    from hf_shardsafe.tables.write import write
     from hf_shardsafe.views.browser import browse
     from hf_shardsafe.views.explanation import explain
+    from hf_shardsafe.writing.write import write
 else:
 
     def __getattr__(name: str) -> object:

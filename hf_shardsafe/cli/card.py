@@ -18,7 +18,7 @@ from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables.output import dataset_info
+from hf_shardsafe.writing.output import dataset_info
 
 _HEADER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(?P<yaml>.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 #: What follows a key at the top level: the rest of its line, then indented lines with any comments among them.

@@ -9,9 +9,9 @@ from pathlib import Path
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.formats.base import Format
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables.output import OutputFolder, Written
-from hf_shardsafe.tables.spool import ShardSizing
 from hf_shardsafe.views.markup import count_text
+from hf_shardsafe.writing.output import OutputFolder, Written
+from hf_shardsafe.writing.spool import ShardSizing
 
 
 def output_folder(arguments: Namespace, shard_format: Format, storage: StorageConfig) -> OutputFolder:

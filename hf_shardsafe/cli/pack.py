@@ -19,8 +19,8 @@ from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.index.manifest import FOLDER
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables.loose_files import loose_files
-from hf_shardsafe.tables.write import write_alone
+from hf_shardsafe.writing.loose_files import loose_files
+from hf_shardsafe.writing.write import write_alone
 
 _CARD = "README.md"
 _DATA_ENTRIES = ("configs", "dataset_info")

@@ -20,7 +20,7 @@ from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context, reading
-from hf_shardsafe.tables.output import MergedRecordsError
+from hf_shardsafe.writing.output import MergedRecordsError
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Tables about datasets, and datasets from tables: `metadata`, `subset`, `join` and `write`."""
+"""Tables about datasets, and datasets from tables: `metadata`, `subset` and `join`."""

@@ -22,9 +22,9 @@ from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.storage.shard import Shard
-from hf_shardsafe.tables.members import RowEncoder
-from hf_shardsafe.tables.output import OutputFolder
-from hf_shardsafe.tables.spool import Spool
+from hf_shardsafe.writing.members import RowEncoder
+from hf_shardsafe.writing.output import OutputFolder
+from hf_shardsafe.writing.spool import Spool
 
 logger = logging.getLogger("hf_shardsafe")
 

@@ -30,8 +30,8 @@ from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.shard import Shard
-from hf_shardsafe.tables.media import extension_of, is_media, media_file
 from hf_shardsafe.tables.values import common_shape, feature_of, holds_json_text
+from hf_shardsafe.writing.media import extension_of, is_media, media_file
 
 #: In a file name, a dot would end the key, and stock `datasets` passes over what starts with two underscores.
 _UNSAFE_IN_KEY = re.compile(r"\.|^_(?=_)")

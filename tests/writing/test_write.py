@@ -16,7 +16,7 @@ from support.shards import load, numbers, unregistered, write_shards
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning, compat, write
-from hf_shardsafe.tables.meeting import Meeting
+from hf_shardsafe.writing.meeting import Meeting
 
 
 def jpeg(number, kind="jpeg"):

@@ -24,12 +24,12 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import catalogs
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables.meeting import Meeting
-from hf_shardsafe.tables.members import RowEncoder, card_features
-from hf_shardsafe.tables.output import OutputFolder, Written
-from hf_shardsafe.tables.parts import Part, drop_repeats, unify_names
-from hf_shardsafe.tables.spool import ShardSizing
-from hf_shardsafe.tables.stored_media import KeepStoredMedia
+from hf_shardsafe.writing.meeting import Meeting
+from hf_shardsafe.writing.members import RowEncoder, card_features
+from hf_shardsafe.writing.output import OutputFolder, Written
+from hf_shardsafe.writing.parts import Part, drop_repeats, unify_names
+from hf_shardsafe.writing.spool import ShardSizing
+from hf_shardsafe.writing.stored_media import KeepStoredMedia
 
 Rows = Iterable[Mapping[str, Any]]
 

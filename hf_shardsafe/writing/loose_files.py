@@ -20,8 +20,8 @@ from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.tables.inputs import FileTable
-from hf_shardsafe.tables.media import extension_of
-from hf_shardsafe.tables.write import Input
+from hf_shardsafe.writing.media import extension_of
+from hf_shardsafe.writing.write import Input
 
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _NOT_DATA = re.compile(r"\..*|__.*__|__MACOSX|Thumbs\.db|desktop\.ini|(README|LICENSE)(\.(md|txt|rst))?", re.IGNORECASE)

@@ -1,0 +1,1 @@
+"""`write` and `pack`: rows and loose files to even, indexed tar shards."""
