@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.distributed.store import JobStore
-from hf_shardsafe.loading.barrier import StepBarrier
+from hf_shardsafe.loading.barrier import Decision, StepBarrier, StepReport, Verdict
 from hf_shardsafe.loading.progress import RankProgress
-from hf_shardsafe.loading.rounds import Decision, StepReport, Verdict
 from hf_shardsafe.loading.workload import Channel
 from hf_shardsafe.pipeline.indexed_streaming import UnreadIndexes
 from hf_shardsafe.plan.schedule import Read

@@ -10,10 +10,10 @@ from functools import partial
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import JobError, Once, warn
 from hf_shardsafe.loading import state
+from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict
 from hf_shardsafe.loading.planned import LoaderStep, Pass
 from hf_shardsafe.loading.progress import Progress, RankProgress
 from hf_shardsafe.loading.rebalancing import Referee, deal_out
-from hf_shardsafe.loading.rounds import Barrier, Decision, StepReport, Verdict
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node, catalogs

@@ -8,14 +8,14 @@ last rank when someone has run out, and by `state_dict()`, which needs no other 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.distributed.job import RankInfo, process_id
 from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.loading.progress import RankProgress, RankTexts
-from hf_shardsafe.loading.rounds import Decide, Decision, StepReport, Verdict
 from hf_shardsafe.loading.workload import Channel
 from hf_shardsafe.pipeline.position import Position, dump_position
 
@@ -27,6 +27,91 @@ _VERDICTS_KEPT_FOR_REPLICAS = 1024
 #: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
 _SMALL_WORLD = 64
 _EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
+
+
+class StepReport(NamedTuple):
+    """What a rank tells the others before `step`.
+
+    `rows` is the size of its next batch, and `progress` is where it stands once it has handed that out.
+    `left_out` counts the rows in short batches that `drop_last` has held back.
+    """
+
+    step: int
+    progress: RankProgress
+    rows: int
+    left_out: int = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return not self.rows
+
+
+class Verdict(NamedTuple):
+    """What all ranks do after a round.
+
+    "step": hand out the batch. "again": take up new positions, and meet again. "end": the epoch is over.
+    "left" and "failed": stop, because another rank has left its loop or raised.
+    """
+
+    outcome: Literal["step", "again", "end", "left", "failed"] = "step"
+    #: How many ranks had no batch.
+    exhausted: int = 0
+    #: At the end: the rows that were read and not handed out, and an estimate of those that were not read.
+    dropped: int = 0
+    unread: int = 0
+    #: Who left or failed, and how.
+    rank: int = 0
+    cause: str = ""
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    #: For "again": each rank's new positions.
+    moved: Mapping[int, RankProgress] | None = None
+
+
+#: Decides a round, given the number of ranks that have run out and a function that fetches all ranks' reports.
+Decide = Callable[[int, Callable[[], Mapping[int, StepReport]]], Decision]
+
+
+class Barrier(Protocol):
+    """Makes the ranks of one pass take each step together."""
+
+    #: How many ranks are expected.
+    present: int
+
+    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        """Wait for the others. Returns the verdict, and for "again", this rank's new positions."""
+
+    def go_on_without(self, ranks: int) -> None:
+        """Expect so many ranks fewer from the next round on."""
+
+    def ranks_at(self, report: StepReport) -> RankTexts:
+        """Where all ranks stood at the step of a recent report."""
+
+    def leave(self, how: Literal["finished", "exhausted", "left", "failed"], cause: str = "") -> None: ...
+
+
+class LoneBarrier:
+    """The barrier of a rank that has no other to wait for. It decides every round by itself."""
+
+    present = 1
+
+    def __init__(self, me: RankInfo) -> None:
+        self._me = me
+
+    def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        verdict, moved = decide(report.exhausted, lambda: {self._me.rank: report})
+        return verdict, moved[self._me.rank] if moved else None
+
+    def go_on_without(self, ranks: int) -> None:
+        pass
+
+    def ranks_at(self, report: StepReport) -> RankTexts:
+        return tuple(report.progress.dump() if rank == self._me.rank else None for rank in range(self._me.world_size))
+
+    def leave(self, how: str, cause: str = "") -> None:
+        pass
 
 
 def copies_positions(me: RankInfo) -> bool:
@@ -102,7 +187,7 @@ class StepBarrier:
         return verdict, progress
 
     def go_on_without(self, ranks: int) -> None:
-        """Nothing will show that they have read their last verdict, so it stays until the end."""
+        """Expect so many ranks fewer. Nothing shows when they have read their last verdict, so that key is kept."""
         if ranks:
             self.present -= ranks
             self._farewells.append(self._round - 1)
@@ -117,7 +202,7 @@ class StepBarrier:
             )
 
     def _speaks_for_rank(self) -> bool:
-        """Of several replicas, the first to reach a round does."""
+        """Whether this process reports for its rank. Of several replicas, the first to reach a round does."""
         if not self.has_replicas:
             return True
         mine = f"{self._round} {process_id()}"
@@ -224,7 +309,7 @@ class StepBarrier:
                 self.erase()
 
     def _copy_positions(self) -> bool:
-        """So that `state_dict()` works once the store is gone. Returns whether the store's are no longer needed."""
+        """Copy all ranks' positions, so that `state_dict()` works without the store. Returns whether this rank does."""
         if not copies_positions(self._me):
             return False
         for report in self._latest:
@@ -233,7 +318,7 @@ class StepBarrier:
         return True
 
     def erase_if_left_behind(self) -> None:
-        """For a pass that every process has left, but not every one could sign off from."""
+        """Erase the keys of a pass that every process has left, if some could not sign off from it."""
         if self._store.has("start"):
             self.erase()
 

@@ -11,12 +11,11 @@ from typing import Protocol
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
-from hf_shardsafe.loading.barrier import StepBarrier, copies_positions
+from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.planned import Pass, planned_pass
 from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.replays import ReplayWatch
 from hf_shardsafe.loading.restoring import restore
-from hf_shardsafe.loading.rounds import Barrier, LoneBarrier
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.loading.task import Order, Task, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
