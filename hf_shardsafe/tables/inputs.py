@@ -29,7 +29,7 @@ from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 from hf_shardsafe.tables.cell_types import with_types
 from hf_shardsafe.tables.files import open_file, open_parquet, version_of
-from hf_shardsafe.tables.text_files import KeyNamer, read_delimited, read_json
+from hf_shardsafe.tables.text_files import KeyNamer, as_utf8, read_delimited, read_json
 
 _FILE_NAME = re.compile(r"\.(parquet|pq|csv|tsv|tab|txt|jsonl?|ndjson)(?:\.(gz|bz2|zst))?$", re.IGNORECASE)
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
@@ -153,14 +153,23 @@ class SpooledTable(InputTable):
 
 
 class FileTable(InputTable):
-    """Files of one kind. Parquet is read in batches, and text all at once, when first needed."""
+    """Files of one kind. Parquet is read in batches, and text all at once, when first needed.
+
+    `wanted` describes the column of keys, for errors. `encoding` is for text that has no byte order mark.
+    """
 
     def __init__(
-        self, files: Sequence[Shard], session: Session, storage: StorageConfig, key_name: KeyNamer, wanted: str
+        self,
+        files: Sequence[Shard],
+        session: Session,
+        storage: StorageConfig,
+        key_name: KeyNamer,
+        wanted: str,
+        encoding: str | None = None,
     ) -> None:
         self._files = [session.probe(file, storage) for file in files]
         self._session, self._storage = session, storage
-        self._key_name, self._wanted = key_name, wanted
+        self._key_name, self._wanted, self._encoding = key_name, wanted, encoding
         self.name = redact(files[0].url) + (f" and {len(files) - 1} more" if files[1:] else "")
         kinds = {_kind_of(file) for file in files}
         if len(kinds) > 1:
@@ -169,14 +178,20 @@ class FileTable(InputTable):
 
     def fingerprint(self, columns: Sequence[str] | None = None) -> str | None:
         described = [(file.url, file.size, version_of(file)) for file in self._files]
-        return digest(described) if all(file.version for file in self._files) else None
+        return digest(described, self._encoding) if all(file.version for file in self._files) else None
 
     def _content(self, file: Shard) -> bytes:
+        """The file's text, inflated and in UTF-8."""
         match = _FILE_NAME.search(file.name)
         codec = _CODECS.get((match[2] or "").lower()) if match else None
         with open_file(self._session, self._storage, file) as opened:
             data: bytes = opened.read()
-        return bytes(pa.input_stream(pa.py_buffer(data), codec).read()) if codec else data
+        try:
+            data = pa.input_stream(pa.py_buffer(data), codec).read() if codec else data
+        except (OSError, pa.ArrowException) as error:
+            cause = f"{file.url} is not a whole {codec} file ({error}). Download or write it again."
+            raise ShardSafeError(printable(redact(cause))) from None
+        return as_utf8(data, file.url, self._encoding)
 
     def _united(self, unite: Callable[..., Any], parts: Sequence[Any]) -> Any:
         try:
@@ -289,14 +304,20 @@ def _from_stream(stream: datasets.IterableDataset, only: Sequence[str] | None) -
 
 
 def input_table(
-    given: Any, on: str, session: Session, storage: StorageConfig, *, keys_only: bool = False
+    given: Any,
+    on: str,
+    session: Session,
+    storage: StorageConfig,
+    *,
+    encoding: str | None = None,
+    keys_only: bool = False,
 ) -> InputTable:
     """`on` names the column of keys, which stays text in a CSV file. `keys_only` spares a stream its other columns."""
     if isinstance(given, str | os.PathLike):
         given = [given]
     if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
         key_name = partial(named_like, [on, "__url__"])
-        return FileTable(_listed(given, storage), session, storage, key_name, f"'{on}' (see on=)")
+        return FileTable(_listed(given, storage), session, storage, key_name, f"'{on}' (see on=)", encoding)
     if isinstance(given, datasets.Dataset):
         return DatasetTable(given)
     if isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):

@@ -37,7 +37,12 @@ _BY_SHARD = "by-shard"
 
 
 def join(
-    dataset: datasets.IterableDataset, other: Any, *, on: str = "__key__", how: Literal["left", "inner"] = "left"
+    dataset: datasets.IterableDataset,
+    other: Any,
+    *,
+    on: str = "__key__",
+    how: Literal["left", "inner"] = "left",
+    encoding: str | None = None,
 ) -> datasets.IterableDataset:
     """Add the columns of `other` to each row, by key. No shard is rewritten, and the order stays as it is.
 
@@ -52,6 +57,7 @@ def join(
         on: The column of `other` that holds the keys. It is not added.
         how: "left" keeps every record, with None where `other` lacks its key. "inner" keeps only those that
             `other` names, as `subset` does.
+        encoding: For a text file that is not UTF-8 and has no byte order mark, such as "windows-1252".
 
     Example:
         >>> ds = hf_shardsafe.join(ds, "captions.parquet", on="key", how="inner")
@@ -67,7 +73,7 @@ def join(
     if spec.features and "__key__" not in spec.features:
         raise ShardSafeError("join() needs the column __key__. Keep it in features= and select_columns().")
     shards = _OtherShards.of(other) if on == "__key__" else None
-    prepared, op = _join_shards(spec, sources, shards) if shards else _join_table(spec, sources, other, on)
+    prepared, op = _join_shards(spec, sources, shards) if shards else _join_table(spec, sources, other, on, encoding)
     release_memory()
     if how == "inner":
         spec = narrowed(spec, prepared.matched(), "join()")
@@ -97,7 +103,9 @@ def _shard_numbers(prepared: Prepared) -> dict[str, int] | None:
     return {url: number for number, url in enumerate(urls)} if (prepared.folder / _BY_SHARD).exists() else None
 
 
-def _join_table(spec: DatasetSpec, sources: Sequence[Leaf], other: Any, on: str) -> tuple[Prepared, JoinTable]:
+def _join_table(
+    spec: DatasetSpec, sources: Sequence[Leaf], other: Any, on: str, encoding: str | None
+) -> tuple[Prepared, JoinTable]:
     def keep_rows(folder: Path, records: Records, found: Match) -> None:
         added = [name for name in table.schema.names if name not in (on, *ORIGIN_COLUMNS)]
         if not added:
@@ -108,7 +116,7 @@ def _join_table(spec: DatasetSpec, sources: Sequence[Leaf], other: Any, on: str)
         write_pages(folder, schema, table.batches(added))
 
     with Session() as session:
-        table = input_table(other, on, session, sources[0].node.catalog.storage)
+        table = input_table(other, on, session, sources[0].node.catalog.storage, encoding=encoding)
         prepared = Prepared.of(sources, table, on, keep_rows)
     features = datasets.Features.from_arrow_schema(stored_schema(prepared.folder))
     _check_columns(spec, list(features))

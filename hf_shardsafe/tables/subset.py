@@ -23,7 +23,9 @@ from hf_shardsafe.tables.text_files import as_utf8
 _TABLES = str, os.PathLike, Mapping, pa.Table, pa.RecordBatch, datasets.Dataset, datasets.IterableDataset
 
 
-def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__") -> datasets.IterableDataset:
+def subset(
+    dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__", encoding: str | None = None
+) -> datasets.IterableDataset:
     """The records that `rows` names, in stored order. Only their bytes are fetched.
 
     The result is counted, like the dataset itself: it has a length, splits evenly, shuffles and resumes. Keys that
@@ -35,6 +37,7 @@ def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__")
         rows: Rows of `metadata(dataset)`, any other table or file that `join` takes, a list of keys, or a
             `.txt` file with a key on each line.
         on: The column of `rows` that holds the keys.
+        encoding: For a text file that is not UTF-8 and has no byte order mark, such as "windows-1252".
 
     Example:
         >>> meta = hf_shardsafe.metadata(ds)
@@ -47,24 +50,25 @@ def subset(dataset: datasets.IterableDataset, rows: Any, *, on: str = "__key__")
     sources = leaves(spec, "subset()")
     check_narrowable(spec, "subset()")
     with Session() as session:
-        table = input_table(_as_table(rows, on), on, session, sources[0].node.catalog.storage, keys_only=True)
+        rows = _as_table(_listed_keys(rows, on, encoding) or rows, on)
+        table = input_table(rows, on, session, sources[0].node.catalog.storage, encoding=encoding, keys_only=True)
         matched = Prepared.of(sources, table, on).matched()
-    del table
+    del rows, table
     release_memory()
     return dataset.derived(narrowed(spec, matched, "subset()"))
 
 
-def _listed_keys(rows: Any, on: str) -> list[str] | None:
+def _listed_keys(rows: Any, on: str, encoding: str | None) -> list[str] | None:
     """The lines of a local text file that has a key on each, and no header."""
     if not isinstance(rows, str | os.PathLike) or (path := Path(rows)).suffix != ".txt" or not path.is_file():
         return None
-    lines = [line.strip() for line in as_utf8(path.read_bytes(), str(path)).decode().splitlines() if line.strip()]
+    text = as_utf8(path.read_bytes(), str(path), encoding).decode()
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     return None if not lines or on in re.split(r'[,;\t|" ]', lines[0]) else lines
 
 
 def _as_table(rows: Any, on: str) -> Any:
-    """A list, an array, a column or a text file of keys becomes a table. All else stays as it is."""
-    rows = _listed_keys(rows, on) or rows
+    """A list, an array or a column of keys becomes a table. All else stays as it is."""
     if isinstance(rows, _TABLES) or hasattr(rows, "columns") or not isinstance(rows, Iterable):
         return rows
     if isinstance(rows, pa.Array | pa.ChunkedArray):

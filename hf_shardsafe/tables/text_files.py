@@ -15,22 +15,16 @@ from typing import NamedTuple
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.json
+import webencodings
 
-from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
+from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.tables.values import feature_of, infer_array, with_features
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
-_CHUNK_ROWS = 4096
-_LONGEST_MATCHED = 2**31  # Arrow's regular expressions count bytes in 32 bits
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_CHUNK_CELLS = 1 << 16
+_SOME_ENCODINGS = "Common ones are windows-1252, windows-1251, shift_jis, gbk and utf-16le."
 
 #: Gives the proper name of a heading that names a column of keys, and None for any other.
 KeyNamer = Callable[[str], str | None]
@@ -40,23 +34,27 @@ def _refusal(name: str, cause: str) -> ShardSafeError:
     return ShardSafeError(printable(f"{redact(name)}: {cause}"))
 
 
-def as_utf8(data: bytes, name: str) -> bytes:
-    """Excel on Windows saves plain CSV in Windows-1252, and "Unicode text" in UTF-16."""
+def _codec(encoding: str) -> webencodings.Encoding:
+    """The web's reading of a name comes first, since it covers what Windows adds to Shift JIS and Latin-1."""
+    try:
+        return webencodings.lookup(encoding) or webencodings.Encoding(encoding, codecs.lookup(encoding))
+    except LookupError:
+        raise ShardSafeError(printable(f"There is no encoding {encoding!r}. {_SOME_ENCODINGS}")) from None
+
+
+def as_utf8(data: bytes, name: str, encoding: str | None = None) -> bytes:
+    """The text of the file `name`, which is in the encoding of its byte order mark, or else `encoding`, or UTF-8."""
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise _refusal(name, "this is a workbook or an archive, not text. Save it as CSV UTF-8.")
-    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    fix = f"Save the file as UTF-8, or name its encoding with encoding= (--encoding). {_SOME_ENCODINGS}"
     try:
-        return data if encoding == "utf-8" and data.isascii() else data.decode(encoding).encode()
+        text, _ = webencodings.decode(data, _codec(encoding or "utf-8"), errors="strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    partly_utf8 = not data.decode("utf-8", "ignore").isascii()
-    text = data.decode("cp1252", "replace")
-    if encoding != "utf-8" or partly_utf8 or "\ufffd" in text:
-        raise _refusal(name, f"line {line} is not valid {encoding}. Save the file as UTF-8.")
-    example = re.search(r"\w*[^\0-\x7f]\w*", text)
-    warn(f"{name} is not UTF-8, so it is read as Windows-1252: line {line} has '{example and example[0]}'.")
+        line = max(error.object.count(end, 0, error.start) for end in b"\n\r") + 1
+        expected = encoding if error.encoding == "charmap" else error.encoding
+        raise _refusal(name, f"line {line} is not valid {expected}. {fix}") from None
+    if "\0" in text[:2]:
+        raise _refusal(name, f"line 1 has NUL bytes, as UTF-16 without a byte order mark and UTF-32 do. {fix}")
     return text.encode()
 
 
@@ -95,48 +93,14 @@ def _find_header(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> _He
     return max((header for header in keyed if header.line == keyed[0].line), key=lambda header: len(header.names))
 
 
-def _read_regular_cells(data: bytes, header: _Header, *, quoted: bool) -> list[pa.ChunkedArray] | None:
-    """The columns as text, by Arrow's far quicker reader. It declines all that `_read_cells` might read otherwise."""
-    above = list(islice(_lines(data), header.line + 1))
-    if f"{header.delimiter} " in above[-1]:
-        return None
-    body = pa.py_buffer(data)[len("".join(above).encode()) :]
-    if body[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8 or (quoted and not _quotes_pair_up(body, header.delimiter)):
-        return None
-    names = list(map(str, range(len(header.names))))
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=header.delimiter, quote_char='"' if quoted else False, newlines_in_values=True
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowException:
-        return None
-    return list(table.columns)
-
-
-def _quotes_pair_up(body: pa.Buffer, delimiter: str) -> bool:
-    """Arrow would let a quote that is never closed swallow the rest of the file."""
-    if body.size >= _LONGEST_MATCHED:
-        return False
-    ends = rf"{delimiter}\r\n"
-    cell = rf'(?:"(?:[^"]|"")*"|[^"{ends}][^{ends}]*)?'
-    offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
-    return bool(pc.match_substring_regex(whole, rf"^{cell}(?:[{ends}]{cell})*$")[0].as_py())
-
-
-def _read_cells(data: bytes, name: str, header: _Header, *, quoted: bool) -> list[pa.ChunkedArray]:
-    """The columns as text. Raises csv.Error, naming the line, where quotes do not pair up."""
+def _read_cells(data: bytes, name: str, header: _Header) -> list[pa.ChunkedArray]:
+    """The columns below the header, as text. A short row is filled with empty cells."""
     lines = _lines(data)
     heading = next(islice(lines, header.line, None))
     reader = csv.reader(
         lines,
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if _quotes_are_text(data, header) else csv.QUOTE_MINIMAL,
         skipinitialspace=f"{header.delimiter} " in heading,
         strict=True,
     )
@@ -157,14 +121,18 @@ def _read_cells(data: bytes, name: str, header: _Header, *, quoted: bool) -> lis
                 ended = reader.line_num
                 yield row
         except csv.Error:
-            raise csv.Error(f"line {header.line + ended + 2}") from None
+            raise _refusal(
+                name,
+                f"a quote in the row at line {header.line + ended + 2} is not closed where its cell ends. "
+                'Put quotes around the whole cell, and write a quote inside it as "".',
+            ) from None
 
-    rows = full_rows()
-    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    while chunk := list(islice(rows, _CHUNK_ROWS)):
-        for column, cells in zip(chunks, zip(*chunk, strict=True), strict=True):
-            column.append(pa.array(cells, pa.string()))
-    return [pa.chunked_array(column, pa.string()) for column in chunks]
+    cells = chain.from_iterable(full_rows())
+    columns: list[list[pa.Array]] = [[] for _ in range(width)]
+    while chunk := list(islice(cells, width * max(_CHUNK_CELLS // width, 1))):
+        for number, column in enumerate(columns):
+            column.append(pa.array(chunk[number::width], pa.string()))
+    return [pa.chunked_array(column, pa.string()) for column in columns]
 
 
 def _quotes_are_text(data: bytes, header: _Header) -> bool:
@@ -180,16 +148,11 @@ def _quotes_are_text(data: bytes, header: _Header) -> bool:
 
 
 def read_delimited(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> tuple[pa.Table, str]:
-    """Every cell as text, and the delimiter. `wanted` describes the key column, for the error if there is none."""
-    data = as_utf8(data, name).rstrip(b"\x1a")
+    """The cells of a UTF-8 file as text, and its delimiter. `wanted` describes the key column, for errors."""
+    data = data.rstrip(b"\x1a")
     with _cells_of_any_length():
         header = _find_header(data, name, key_name, wanted)
-        quoted = not _quotes_are_text(data, header)
-        try:
-            columns = _read_regular_cells(data, header, quoted=quoted) or _read_cells(data, name, header, quoted=quoted)
-        except csv.Error as error:
-            fix = 'Put quotes around the whole cell, and write a quote inside it as "".'
-            raise _refusal(name, f"a quote in the row at {error} is not closed where its cell ends. {fix}") from None
+        columns = _read_cells(data, name, header)
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in columns]
     named = {}
     for number, (heading, column) in enumerate(zip(header.names, columns, strict=True)):
@@ -206,8 +169,7 @@ def read_delimited(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> t
 
 
 def read_json(data: bytes, name: str) -> pa.Table:
-    """One object a line, or one list of objects."""
-    data = as_utf8(data, name)
+    """The rows of a UTF-8 file that has one object a line, or one list of objects."""
     try:
         options = pyarrow.json.ReadOptions(block_size=16 << 20)
         table = pyarrow.json.read_json(pa.BufferReader(data), options)

@@ -1,14 +1,15 @@
 import csv
+import gzip
 import io
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.shards import load, numbers, write_shards
 
-from hf_shardsafe import ShardSafeError, ShardSafeWarning
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, join, subset
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables import text_files
 from hf_shardsafe.tables.inputs import input_table
 from hf_shardsafe.tables.text_files import read_delimited
 
@@ -17,10 +18,10 @@ ROWS = [{"key": "007", "caption": "café, au lait", "score": 1.5}, {"key": "008"
 
 @pytest.fixture
 def read(tmp_path):
-    def run(content, name="table.csv"):
+    def run(content, name="table.csv", encoding=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         with Session() as session:
-            table = input_table(tmp_path / name, "key", session, StorageConfig())
+            table = input_table(tmp_path / name, "key", session, StorageConfig(), encoding=encoding)
             return table.read(table.schema.names).to_pylist()
 
     return run
@@ -40,9 +41,35 @@ def test_as_spreadsheets_save_it(read, content):
     assert read(content) == ROWS
 
 
-def test_windows_1252_is_read_with_a_word(read):
-    with pytest.warns(ShardSafeWarning, match="Windows-1252: line 2 has 'café'"):
-        assert read('key,caption,score\n007,"café, au lait",1.5\n008,NA,\n'.encode("cp1252")) == ROWS
+@pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])
+@pytest.mark.parametrize(
+    ("encoding", "saved_as", "word", "line"),
+    [
+        ("windows-1252", "cp1252", "café", 3),
+        ("latin-1", "latin-1", "café", 3),
+        ("cp1251", "cp1251", "две собаки", 3),
+        ("shift_jis", "cp932", "犬①", 3),
+        ("utf-16le", "utf-16le", "dog", 1),
+    ],
+)
+def test_an_encoding_is_named_and_never_guessed(read, name, encoding, saved_as, word, line):
+    text = f"key,v\r\na,x\r\nb,{word}" if "csv" in name else f'{{"key":"a","v":"x"}}\n\n{{"key":"b","v":"{word}"}}'
+    with pytest.raises(ShardSafeError, match=rf"{name}: line {line} .* encoding="):
+        read(text.encode(saved_as), name)
+    for content in (text.encode(saved_as), text.encode("utf-8-sig")):
+        assert read(content, name, encoding) == [{"key": "a", "v": "x"}, {"key": "b", "v": word}]
+
+
+def test_join_and_subset_take_the_encoding(tmp_path):
+    dataset = load(write_shards(tmp_path, [2], members=lambda n: [(f"ключ{n}.cls", b"%d" % n)]))
+    (tmp_path / "keys.txt").write_text("ключ1", "cp1251")
+    assert numbers(subset(dataset, tmp_path / "keys.txt", encoding="cp1251")) == [1]
+    (tmp_path / "a.csv").write_bytes(b"__key__,v\n000000,\xe9")
+    dataset = load(write_shards(tmp_path / "plain", [1]))
+    found = [next(iter(join(dataset, tmp_path / "a.csv", encoding=name)))["v"] for name in ("cp1251", "cp1252")]
+    assert found == ["й", "é"]
+    with pytest.raises(ShardSafeError, match="no encoding 'ansi-ish'"):
+        join(dataset, tmp_path / "a.csv", encoding="ansi-ish")
 
 
 def test_a_quote_in_a_plain_tsv_swallows_nothing(read):
@@ -91,6 +118,8 @@ def test_json_values_stay_as_they_are(read):
         ("a.csv", "key,a,a\n1,2,3\n", "two columns"),
         ("a.csv", "key,a\n1,é\n".encode() + b"2,\xe9\n", "line 3 is not valid utf-8"),
         ("a.jsonl", '{"key": 1}\n{"key": \n', "line 3 is not JSON"),
+        ("a.csv.gz", gzip.compress(b"key,v\na,1\n", mtime=0)[:-12], "a.csv.gz is not a whole gzip file"),
+        ("a.jsonl.zst", "{}", "a.jsonl.zst is not a whole zstd file"),
         ("a.parquet", "key\n1\n", "not a whole Parquet file"),
         ("a.xlsx", "PK", "not named as"),
     ],
@@ -107,20 +136,3 @@ def test_any_cell_that_a_csv_writer_wrote_comes_back(cells, delimiter):
     csv.writer(text, delimiter=delimiter).writerows([("key", "cell"), *enumerate(cells)])
     table, _ = read_delimited(text.getvalue().encode(), "a.csv", {"key": "key"}.get, "key")
     assert table["cell"].to_pylist() == cells
-
-
-@settings(max_examples=400)
-@given(st.text('a,,"\n\r é\ufeff\0', max_size=12), st.booleans())
-def test_the_quick_reader_agrees_or_declines(body, quoted):
-    def filled(columns):
-        return [row for row in zip(*(column.to_pylist() for column in columns), strict=True) if any(row)]
-
-    data, header = f"key,cell\n{body}".encode(), text_files._Header(0, ",", ["key", "cell"])
-    if quick := text_files._read_regular_cells(data, header, quoted=quoted):
-        assert filled(quick) == filled(text_files._read_cells(data, "a.csv", header, quoted=quoted))
-
-
-def test_the_quick_reader_takes_an_ordinary_file():
-    header = text_files._Header(1, "|", ["key", "cell"])
-    columns = text_files._read_regular_cells('é\nkey|cell\r\n007|"é|""\n"\r\n8|\r\n'.encode(), header, quoted=True)
-    assert [column.to_pylist() for column in columns] == [["007", "8"], ['é|"\n', ""]]
