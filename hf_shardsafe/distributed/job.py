@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import uuid
+import weakref
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hf_shardsafe.distributed import torch_group
 from hf_shardsafe.distributed.store import JobStore as JobStore
-from hf_shardsafe.distributed.store import Store
 from hf_shardsafe.distributed.torch_group import worker as worker
 from hf_shardsafe.errors import JobError, ShardSafeError
 
 _IMPORT_ID = uuid.uuid4().hex[:12]
 
 _ordinals: Counter[object] = Counter()
+#: By process group.
+_stores: weakref.WeakKeyDictionary[object, JobStore | None] = weakref.WeakKeyDictionary()
 
 
 class RankInfo(NamedTuple):
@@ -68,35 +71,34 @@ def current_attempt(store: JobStore, rank: int, process: str) -> int:
     return attempt
 
 
-@dataclass
-class _Connection:
-    """`root` is None for a store that does not work."""
-
-    group_store: Store  # where rank 0 is the server, this keeps it running
-    root: JobStore | None
-
-
-_connections: list[_Connection] = []
-
-
-def _connect(group_store: Store) -> _Connection:
-    own = torch_group.own_connection(group_store)
-    root = JobStore(own or group_store, f"hf_shardsafe/{live().world_size}", may_block=own is not None)
+def _connect(group: object) -> JobStore | None:
+    """Our keys in the store of `group`, for as long as that exists. None for a store that does not work."""
+    connection = torch_group.StoreConnection()
+    root = JobStore(connection, f"hf_shardsafe/{live().world_size}", may_block=connection.is_own)
+    weakref.finalize(group, _disconnect, root, connection)
     try:
         root.has("attempt")
     except JobError:
-        return _Connection(group_store, None)
-    return _Connection(group_store, root)
+        return None
+    return root
+
+
+def _disconnect(root: JobStore, connection: torch_group.StoreConnection) -> None:
+    try:
+        while root.before_closing:
+            with suppress(JobError):  # the store's server may have ended first
+                root.before_closing.popitem()[1]()
+    finally:
+        connection.close()
 
 
 def job_store() -> JobStore | None:
     """This attempt's part of the process group's store. None where there is no other rank to reach through one."""
-    group_store = torch_group.default_store()
-    if group_store is None:
+    if (group := torch_group.default_group()) is None:
         return None
-    if not _connections or _connections[0].group_store is not group_store:
-        _connections[:] = [_connect(group_store)]
-    root = _connections[0].root
+    if group not in _stores:
+        _stores[group] = _connect(group)
+    root = _stores[group]
     return root and root.under(current_attempt(root, live().rank, process_id()))
 
 

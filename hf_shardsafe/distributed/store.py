@@ -61,6 +61,8 @@ class JobStore:
     prefix: str
     may_block: bool = False
     owner: int = field(default_factory=os.getpid)
+    #: Called when the process group is destroyed or Python ends, while the store still works. Shared by all prefixes.
+    before_closing: dict[str, Callable[[], object]] = field(default_factory=dict, compare=False)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -70,7 +72,9 @@ class JobStore:
         try:
             yield
         except RuntimeError as error:
-            raise JobError("The job's store is gone: the rank or the launcher that held it has ended.") from error
+            raise JobError(
+                "The job's store is gone: its process group, or the rank that held it, has ended."
+            ) from error
 
     def under(self, *names: object) -> JobStore:
         return replace(self, prefix="/".join([self.prefix, *map(str, names)]))

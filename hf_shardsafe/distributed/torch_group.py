@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
-
-from hf_shardsafe.distributed.store import Store
 
 #: These make a store whose methods do not work, or that no other rank reads.
 _BACKENDS_WITHOUT_A_STORE = ("mpi", "fake")
@@ -45,21 +46,56 @@ def rank_and_world_size() -> tuple[int, int] | None:
     return distributed and (distributed.get_rank(), distributed.get_world_size())
 
 
-def default_store() -> Store | None:
-    """None without a group of several ranks, and in a forked process, which shares its parent's socket."""
+def default_group() -> object | None:
+    """The process group, if other ranks can be reached through its store.
+
+    A forked process has none, since it shares its parent's socket.
+    """
     distributed = _distributed()
     if distributed is None or _group_was_inherited or distributed.get_world_size() == 1:
         return None
     if str(distributed.get_backend()).rpartition(":")[2] in _BACKENDS_WITHOUT_A_STORE:
         return None
-    store: Store = distributed.distributed_c10d._get_default_store()
-    return store
+    group: object = distributed.group.WORLD
+    return group
 
 
-def own_connection(store: Any) -> Store | None:
-    """A second client of the same store, where torch can make one."""
-    try:
-        clone: Store = store.clone()
-    except (AttributeError, RuntimeError):
-        return None
-    return clone
+class StoreConnection:
+    """The default group's store, with the methods of `Store`, until `close`. Ctrl-C ends its `wait`."""
+
+    def __init__(self) -> None:
+        self._client = self._group_store = _distributed().distributed_c10d._get_default_store()
+        with suppress(AttributeError, RuntimeError):  # not every store, nor every release of torch, can do this
+            self._client = self._group_store.clone()
+        #: Whether the socket is ours alone, so that a wait on it holds up none of torch's threads.
+        self.is_own = self._client is not self._group_store
+
+    def __getattr__(self, name: str) -> Any:
+        if self._client is None:
+            raise RuntimeError("The process group was destroyed.")
+        return getattr(self._client, name)
+
+    def wait(self, keys: list[str], timeout: timedelta) -> None:
+        """Python handles no signal while torch waits, and short waits each print a warning. So a thread waits."""
+        wait, errors = self.__getattr__("wait"), []
+
+        def run() -> None:
+            try:
+                wait(keys, timeout)
+            except RuntimeError as error:
+                errors.append(str(error))
+
+        thread = threading.Thread(target=run, name="hf_shardsafe-wait", daemon=True)
+        try:
+            thread.start()
+            thread.join()
+        except BaseException:
+            with suppress(RuntimeError):
+                self._client = self._group_store.clone()  # the thread still occupies the old socket
+            raise
+        if errors:
+            raise RuntimeError(errors[0])
+
+    def close(self) -> None:
+        """Let go of the store. Where this rank is its server, that frees the port for the next group."""
+        self._client = self._group_store = None

@@ -66,7 +66,7 @@ class RankAssignment:
 
     def _assign(self) -> None:
         store = job.job_store()
-        self._circumstances: object = job.live(), store and store.prefix
+        self._circumstances: object = job.live(), store
         self._seeds_are_common = False
         members = None if self._group is None else dist.get_process_group_ranks(self._group)
         spec = self._split(members)
@@ -106,8 +106,7 @@ class RankAssignment:
 
     @property
     def is_outdated(self) -> bool:
-        store = job.job_store()
-        return self._circumstances != (job.live(), store and store.prefix)
+        return self._circumstances != (job.live(), job.job_store())
 
     def current(self, *, common_seeds: bool = False) -> Workload:
         if self.is_outdated:

@@ -26,6 +26,8 @@ _STEPS_KEPT_FOR_REPLICAS = 128
 _VERDICTS_KEPT_FOR_REPLICAS = 1024
 #: Up to this size, every rank copies the positions when it leaves the loop. All doing so costs the square of it.
 _SMALL_WORLD = 64
+#: How long rank 0 keeps the store up for ranks that are still in its last pass.
+_LINGER_SECONDS = 10
 _EXHAUSTED = 1 << 24  # the counter holds the arrivals, and above them, the ranks that have run out
 
 
@@ -166,6 +168,7 @@ class StepBarrier:
     def arrive(self, report: StepReport, decide: Decide) -> None:
         if not self._round:
             self._check_start()
+            self._store.before_closing[self._store.prefix] = self._copy_positions
         self._latest = [*(one for one in self._latest[-2:] if one.step < report.step), report]
         self._report_slots.add(slot := report.step % self._steps_kept)
         self._waiting = True
@@ -295,6 +298,9 @@ class StepBarrier:
 
     def leave(self, how: Literal["finished", "exhausted", "left", "failed"], cause: str = "") -> None:
         """Tell the others, so that none waits. With "exhausted", this rank is done while they go on."""
+        self._store.before_closing.pop(self._store.prefix, None)
+        if how in ("finished", "exhausted") and not self._me.rank:
+            self._store.before_closing["last pass"] = self._let_others_finish
         with suppress(JobError):  # without a store, there is no one left to tell
             if how == "exhausted":
                 self._store.put(f"gone/{self._me.rank}", b"")
@@ -307,6 +313,10 @@ class StepBarrier:
             still_needed = how in ("left", "failed") and not self._copy_positions()
             if not still_needed and self._store.add("departed", 1) == self._channel.processes:
                 self.erase()
+
+    def _let_others_finish(self) -> None:
+        """Rank 0 may be the store's server, and the others may not have read their last verdict yet."""
+        poll(lambda: not self._store.has("departed") or None, _LINGER_SECONDS)  # the last to sign off erases it
 
     def _copy_positions(self) -> bool:
         """Copy all ranks' positions, so that `state_dict()` works without the store. Returns whether this rank does."""
