@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "DataLoader": "integrations.loader",
     "TFRecord": "hf.builder.tfrecord",
-    "TrainerMixin": "integrations.trainer",
+    "TrainerMixin": "integrations.trainer.mixin",
     "WebDataset": "hf.builder.webdataset",
     "browse": "views.browser",
     "bucket_batches": "hf.dataset.bucket_batches",
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from hf_shardsafe.hf.dataset.token_blocks import token_blocks
     from hf_shardsafe.hf.registration import load_dataset, register, unregister
     from hf_shardsafe.integrations.loader import DataLoader as DataLoader
-    from hf_shardsafe.integrations.trainer import TrainerMixin as TrainerMixin
+    from hf_shardsafe.integrations.trainer.mixin import TrainerMixin as TrainerMixin
     from hf_shardsafe.tables.join import join
     from hf_shardsafe.tables.metadata import metadata
     from hf_shardsafe.tables.subset import subset

@@ -16,7 +16,9 @@ from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, rea
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
 from hf_shardsafe.hf.ranks import send_pending
-from hf_shardsafe.integrations.hooks import accelerate_loaders, callers
+from hf_shardsafe.integrations import dataset_hooks
+from hf_shardsafe.integrations.accelerate import loaders as accelerate_loaders
+from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch
@@ -146,7 +148,7 @@ class Iteration(compat.IterableDataset):
             if accelerate_loaders.is_dispatcher(loader):
                 accelerate_loaders.mend_dispatcher(loader)
             elif not self._spec.node.is_endless:
-                accelerate_loaders.mend_gathering(loader, self._row_counts(), self.accelerate_shares())
+                dataset_hooks.mend_gathering(loader, self._row_counts(), self.accelerate_shares())
         self._epoch_was_set = True
         super().set_epoch(epoch)
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset
-from hf_shardsafe.integrations.hooks.accelerate_loaders import is_dispatcher
-from hf_shardsafe.integrations.trainer_resuming import (
+from hf_shardsafe.integrations.accelerate.loaders import is_dispatcher
+from hf_shardsafe.integrations.trainer.resuming import (
     StepShape,
     TrainingLoader,
     hook_is_gone,
@@ -124,7 +124,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         """As Trainer's, which `evaluate` and `predict` call. Each record of a streaming dataset counts once."""
-        from hf_shardsafe.integrations.hooks.trainer_evaluation import ExactPass  # it needs Accelerate
+        from hf_shardsafe.integrations.trainer.evaluation import ExactPass  # it needs Accelerate
 
         dataset = getattr(dataloader, "dataset", None)
         if not isinstance(dataset, StreamingDataset) or not self._is_data_parallel():

@@ -20,7 +20,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import find_batch_size, gather_object, recursively_apply, slice_tensors
 from torch.utils import data
 
-from hf_shardsafe.integrations.hooks.accelerate_loaders import Shares
+from hf_shardsafe.integrations.accelerate.loaders import Shares
 from hf_shardsafe.pipeline.streaming import Row
 
 _PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "worker_init_fn")

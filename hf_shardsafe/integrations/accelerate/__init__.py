@@ -1,0 +1,1 @@
+"""Accelerate: the loaders that it prepares, and `gather_for_metrics`."""

@@ -1,0 +1,1 @@
+"""`transformers.Trainer`: the mixin, its checkpoints, and exact evaluation."""
