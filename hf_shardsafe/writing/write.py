@@ -82,17 +82,21 @@ def write(
     """
     rank, world_size = job.live() if all_ranks else UNSPLIT
     splits = rows if isinstance(rows, Mapping) else {split: rows}
-    inputs = {_split_name(name): _input(its_rows, rank, world_size) for name, its_rows in splits.items()}
     storage = StorageConfig(limits=Limits.from_option(limits), cache_dir=cache_folder(None))
     with OutputFolder(folder, Tar(), storage, ShardSizing(shards, shard_size), overwrite=overwrite) as output:
         if world_size == 1:
-            return write_alone(inputs, output)
+            return write_alone(_inputs(splits, rank, world_size), output)
         meeting = Meeting(output.work, output.scratch, rank, world_size, storage.limits.wait_seconds)
         try:
-            return _write_together(inputs, output, meeting, rank)
+            meeting.join()
+            return _write_together(_inputs(splits, rank, world_size), output, meeting, rank)
         except BaseException as error:
-            meeting.fail(f"{type(error).__name__}: {error}")
+            meeting.fail(error)
             raise
+
+
+def _inputs(splits: Mapping[str, Rows], rank: int, world_size: int) -> dict[str, Input]:
+    return {_split_name(name): _input(rows, rank, world_size) for name, rows in splits.items()}
 
 
 def _split_name(name: object) -> str:
@@ -153,7 +157,8 @@ def write_alone(inputs: Mapping[str, Input], output: OutputFolder) -> Written:
 
 
 def _write_together(inputs: Mapping[str, Input], output: OutputFolder, meeting: Meeting, rank: int) -> Written:
-    by_rank = [_spooled(inputs, output, rank)]
+    watched = {name: replace(one, rows=meeting.watching(one.rows)) for name, one in inputs.items()}
+    by_rank = [_spooled(watched, output, rank)]
     splits = {name: one.divided for name, one in inputs.items()}
     if rank:
         saved = {name: part.saved(output.work) for name, part in by_rank[0].items()}

@@ -1,8 +1,5 @@
 import io
-import json
 import tarfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
@@ -11,12 +8,11 @@ import pyarrow as pa
 import pytest
 from datasets.distributed import split_dataset_by_node
 from PIL import Image
-from support.launch import JOBS, torchrun
 from support.shards import load, numbers, unregistered, write_shards
+from support.written import loaded, members
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning, compat, write
-from hf_shardsafe.writing.meeting import Meeting
 
 
 def jpeg(number, kind="jpeg"):
@@ -28,18 +24,6 @@ def jpeg(number, kind="jpeg"):
 
 def photos(number):
     return [(f"{number:04d}.jpg", jpeg(number)), (f"{number:04d}.cls", b"%d" % number)]
-
-
-def members(folder):
-    found = {}
-    for path in sorted(folder.glob("*.tar")):
-        with tarfile.open(path) as archive:
-            found |= {member.name: archive.extractfile(member).read() for member in archive}
-    return found
-
-
-def loaded(folder, **options):
-    return hf_shardsafe.load_dataset(str(folder), split="train", streaming=True, **options)
 
 
 def test_rows_come_back_from_even_indexed_shards_that_stock_loads(tmp_path):
@@ -259,41 +243,3 @@ def test_a_key_with_a_dot_is_escaped_and_can_be_joined_back(tmp_path):
     with pytest.warns(ShardSafeWarning, match="cat%2E0"):
         write(({"__key__": row["__key__"], "txt": row["__key__"]} for row in dataset), tmp_path / "out")
     assert [row["txt"] for row in hf_shardsafe.join(dataset, loaded(tmp_path / "out"))] == ["cat.0", "cat.1"]
-
-
-@pytest.mark.slow
-def test_each_rank_writes_its_part(tmp_path, uneven):
-    stale = tmp_path / ".stream.shardsafe-partial"  # as a killed job leaves it
-    stale.mkdir()
-    (stale / "report-1").write_text(json.dumps({"call": "old", "error": "", "report": {}}))
-    output = torchrun(2, JOBS / "write_parts.py", uneven, tmp_path).stdout
-    assert numbers(loaded(tmp_path / "stream")) == list(range(103))
-    assert [len(load(path)) for path in sorted((tmp_path / "stream").glob("*.tar"))] == [35, 34, 34]
-    embeddings = loaded(tmp_path / "padded")
-    assert [row["npy"] for row in hf_shardsafe.join(load(uneven), embeddings)] == [[n, n] for n in range(103)]
-    assert numbers(loaded(tmp_path / "same")) == [0, 1, 2]
-    assert loaded(tmp_path / "formats").features.keys() == {"image.png", "__key__", "__url__"}
-    assert "rank 0: Rank 1 failed, so nothing was written: ZeroDivisionError" in output
-    assert not (tmp_path / "failed").exists()
-
-
-@pytest.mark.slow
-def test_ranks_wait_for_as_long_as_rank_0_is_busy(tmp_path):
-    for name in ("0", "1"):
-        (tmp_path / name).mkdir()
-    first, second = (Meeting(tmp_path, tmp_path / str(rank), rank, 2, wait_seconds=0.5) for rank in range(2))
-    with ThreadPoolExecutor() as pool:
-        result = pool.submit(second.report, "part")
-        with first.busy():
-            assert first.collect() == ["part"]
-            time.sleep(1.6)
-            first.conclude("whole")
-        assert result.result(10) == "whole"
-
-
-def test_a_rank_that_writes_alone_is_told_how(tmp_path, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ShardSafeError, match="all_ranks=False"):
-        write([{"cls": 1}], tmp_path / "out", limits={"wait_seconds": 0.1})
-    assert write([{"cls": 1}], tmp_path / "out", all_ranks=False).records == {"train": 1}
