@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from hf_shardsafe.decode.inference import Shape
-from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
+from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.format import Tar
+from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import Shard
 from hf_shardsafe.writing.members import RowEncoder
 from hf_shardsafe.writing.output import OutputFolder
@@ -37,6 +39,8 @@ _CHECKED_EARLY = 100_000
 
 @dataclass
 class Part:
+    """The records that one rank has written of one split, and what is needed to unite them with the others'."""
+
     spool: Spool
     marks: NDArray[np.void]
     sources: list[str]
@@ -105,7 +109,8 @@ def _repeated_key(key: str) -> ShardSafeError:
     return ShardSafeError(
         printable(
             f"Several rows have the key '{key}'. Keep the __url__ of each row if keys repeat across shards, "
-            "give the rows keys of their own, or remove __key__ to have them numbered."
+            "give the rows keys of their own, or remove __key__ to have them numbered. If a loader repeats rows, "
+            'load its dataset with remainder="keep".'
         )
     )
 
@@ -122,44 +127,59 @@ def _parsed(data: bytes) -> Record:
     return Record(key, tuple(fields), payloads, 0, Shard(""))
 
 
-def _drop_identical_parts(parts: Sequence[Part]) -> None:
-    """Rows without keys cannot be told apart, unless every rank was given all of them."""
+def _refuse_identical_parts(parts: Sequence[Part]) -> None:
     first = parts[0].marks["content"]
     if len(first) > 1 and all(np.array_equal(part.marks["content"], first) for part in parts):
-        warn(f"Every rank wrote the same {len(first):,} rows, which are kept once. Give each rank its own part.")
-        for part in parts[1:]:
-            part.spool.leave_out(np.ones(len(first), bool))
+        raise ShardSafeError(
+            f"Every rank wrote the same {len(first):,} rows. Give each rank its own part, or write from one rank with "
+            "all_ranks=False. If the copies are meant, give each row a __key__ of its own."
+        )
 
 
-def drop_repeats(parts: Sequence[Part]) -> None:
-    """Keep one copy of a record that the ranks wrote twice, as a loader's padding makes them do."""
-    if len(parts) > 1 and not any(part.keyed for part in parts):
-        _drop_identical_parts(parts)
+def _looks_like_padding(first: Integers, again: Integers, starts: Integers) -> bool:
+    """Whether a loader can have made these repeats, where row `again[n]` repeats row `first[n]`.
+
+    A split repeats fewer rows than there are ranks. A loader that fills whole batches may repeat more, but they come
+    last on their rank. The rows of rank `r` are those from `starts[r]` to `starts[r + 1]`.
+    """
+    if len(again) < len(starts) - 1:
+        return True
+    has_twin, is_shared, comes_last = np.zeros((3, starts[-1]), bool)
+    has_twin[first] = has_twin[again] = True
+    on_two_ranks = starts.searchsorted(first, "right") != starts.searchsorted(again, "right")
+    is_shared[first[on_two_ranks]] = is_shared[again[on_two_ranks]] = True
+    for start, stop in pairwise(starts):
+        if stop > start and is_shared[start:stop].all():  # the rank has no row of its own
+            return False
+        comes_last[start:stop] = np.logical_and.accumulate(has_twin[start:stop][::-1])[::-1]
+    return not has_twin.all() and bool(np.all(comes_last[first] | comes_last[again]))
+
+
+def drop_padding(parts: Sequence[Part], *, may_be_padded: bool) -> None:
+    """Keep one copy of the rows that a loader's padding repeated. Any other key that repeats is an error."""
+    if may_be_padded and not any(part.keyed for part in parts):
+        _refuse_identical_parts(parts)
         return
     marks = np.concatenate([part.marks for part in parts])
-    counts = [len(part.marks) for part in parts]
-    ranks, starts = np.arange(len(parts)).repeat(counts), np.cumsum([0, *counts])
+    starts = np.cumsum([0, *(len(part.marks) for part in parts)])
     order = np.lexsort((marks["key"], marks["origin"]))
-    earlier, later = order[:-1], order[1:]
-    same = (marks["origin"][earlier] == marks["origin"][later]) & (marks["key"][earlier] == marks["key"][later])
-    earlier, later = earlier[same], later[same]
-    # A GPU may give one record other bytes in another batch. Padding repeats fewer records than there are ranks.
-    doubtful = later[marks["content"][earlier] != marks["content"][later]] if len(parts) > 1 else later
-    if len(doubtful):
-        rank = ranks[doubtful[0]]
-        key = _parsed(parts[rank].spool.read(doubtful[0] - starts[rank])).key
-        if len(doubtful) >= len(parts):
-            raise _repeated_key(key)
-        warn(
-            f"{len(doubtful)} key(s), such as '{key}', came twice with different values. That is taken for a loader's "
-            "padding, and the first is kept. If keys repeat across shards, keep each row's __url__."
-        )
-    repeated = np.zeros(len(marks), bool)
-    repeated[later] = True
-    for rank, part in enumerate(parts):
-        part.spool.leave_out(repeated[starts[rank] : starts[rank + 1]])
-    if len(later):
-        logger.warning("The ranks wrote %d row(s) twice, which are kept once.", len(later))
+    first, again = order[:-1], order[1:]
+    same = (marks["origin"][first] == marks["origin"][again]) & (marks["key"][first] == marks["key"][again])
+    first, again = first[same], again[same]
+    if not len(again):
+        return
+    # Only a key with its __url__ is certain to name one record, whose values a GPU may compute a little differently.
+    has_url = np.concatenate([np.array(list(map(bool, part.sources)), bool)[part.marks["source"]] for part in parts])
+    differing = again[~has_url[again] & (marks["content"][first] != marks["content"][again])]
+    if not may_be_padded or len(differing) or not _looks_like_padding(first, again, starts):
+        example = differing[0] if len(differing) else again[0]
+        rank = starts.searchsorted(example, "right") - 1
+        raise _repeated_key(_parsed(parts[rank].spool.read(example - starts[rank])).key)
+    is_padding = np.zeros(len(marks), bool)
+    is_padding[again] = True
+    for part, (start, stop) in zip(parts, pairwise(starts), strict=True):
+        part.spool.leave_out(is_padding[start:stop])
+    logger.warning("%d row(s) came twice, as a loader's padding does, and are kept once.", len(again))
 
 
 def _source_names(urls: Iterable[str]) -> dict[str, str]:

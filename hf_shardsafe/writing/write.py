@@ -27,7 +27,7 @@ from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.writing.meeting import Meeting
 from hf_shardsafe.writing.members import RowEncoder, card_features
 from hf_shardsafe.writing.output import OutputFolder, Written
-from hf_shardsafe.writing.parts import Part, drop_repeats, unify_names
+from hf_shardsafe.writing.parts import Part, drop_padding, unify_names
 from hf_shardsafe.writing.spool import ShardSizing
 from hf_shardsafe.writing.stored_media import KeepStoredMedia
 
@@ -200,7 +200,7 @@ def _assemble(inputs: Mapping[str, Input], by_rank: Sequence[Mapping[str, Part]]
     for name, one in inputs.items():
         given.update(one.features or {})
         parts = [of_rank[name] for of_rank in by_rank]
-        drop_repeats(parts)
+        drop_padding(parts, may_be_padded=len(parts) > 1 and not one.divided)
         unify_names(parts, fields)
         output.add_split(name, [part.spool for part in parts])
     return output.finish(card_features(fields, shapes, given), with_metadata=True)

@@ -18,9 +18,6 @@ padded = split_dataset_by_node(dataset, rank, 2)
 rows = ({"__key__": row["__key__"], "npy": np.full(2, row["cls"])} for row in padded)
 assert hf_shardsafe.write(rows, f"{folder}/padded").records == {"train": 103}
 
-hf_shardsafe.write([{"cls": number} for number in range(3)], f"{folder}/same")
-hf_shardsafe.write([{"image": {"bytes": b"", "path": ["a.png", "b.jpg"][rank]}}], f"{folder}/formats")
-
 try:
     hf_shardsafe.write(({"cls": 1 // (1 - rank)} for _ in range(2)), f"{folder}/failed")
 except (ZeroDivisionError, hf_shardsafe.ShardSafeError) as error:

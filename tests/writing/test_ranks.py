@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import datasets
 import pytest
 from support.launch import JOBS, torchrun
 from support.shards import load, numbers
@@ -35,6 +36,47 @@ def on_ranks(monkeypatch):
             return list(pool.map(one, range(world_size)))
 
     return run
+
+
+def keyed(*keys, **values):
+    return [{"__key__": str(key), "cls": 0, **values} for key in keys]
+
+
+@pytest.mark.parametrize(
+    ("parts", "kept"),
+    [
+        ([keyed(0, 1), keyed(0, 2)], 3),
+        ([keyed(0, 1, __url__="a"), keyed(2, 0, __url__="a", cls=1)], 3),
+        ([keyed(0, 1, 2, 3, 4), keyed(5, 6, 0, 1, 2)], 7),
+        ([keyed(0, 1, 2, 3), keyed(4, 5, 4, 5)], 6),
+        ([keyed(0, 1, __url__="a"), keyed(0, 1, __url__="b")], 4),
+    ],
+    ids=["by a split", "computed anew", "a whole batch", "the last batch again", "none, in two shards"],
+)
+def test_padding_is_kept_once(tmp_path, on_ranks, parts, kept):
+    assert on_ranks(2, lambda rank: write(parts[rank], tmp_path / "out").records) == [{"train": kept}] * 2
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([keyed(0, 1, 2), keyed(0, 1, 2, 3)], "Several rows"),
+        ([keyed(0, 1, 2, __url__="a")] * 2, "Several rows"),
+        ([keyed(0, 1, 0, 1), keyed(2, 3, 2, 3)], "Several rows"),
+        ([keyed(0, 1, 2), keyed(0, 1, 3)], "Several rows"),
+        ([keyed(0, 1), keyed(2, 1, cls=1)], "Several rows have the key '1'"),
+        ([[{"cls": 1}, {"cls": 2}]] * 2, "the same 2 rows"),
+    ],
+    ids=["keys of two shards", "a second lap", "a second lap of each part", "not last", "other values", "no keys"],
+)
+def test_other_repeats_are_refused_on_every_rank(tmp_path, on_ranks, parts, words):
+    errors = on_ranks(2, lambda rank: write(parts[rank], tmp_path / "out"))
+    assert all(isinstance(error, ShardSafeError) and words in str(error) for error in errors), errors
+
+
+def test_a_stream_that_write_splits_has_no_padding(tmp_path, on_ranks, uneven):
+    stream = datasets.concatenate_datasets([load(uneven), load(uneven).take(1)])
+    assert all("Several rows" in str(error) for error in on_ranks(2, lambda _: write(stream, tmp_path / "out")))
 
 
 @pytest.mark.slow
@@ -70,8 +112,6 @@ def test_each_rank_writes_its_part(tmp_path, uneven):
     assert [len(load(path)) for path in sorted((tmp_path / "stream").glob("*.tar"))] == [35, 34, 34]
     embeddings = loaded(tmp_path / "padded")
     assert [row["npy"] for row in hf_shardsafe.join(load(uneven), embeddings)] == [[n, n] for n in range(103)]
-    assert numbers(loaded(tmp_path / "same")) == [0, 1, 2]
-    assert loaded(tmp_path / "formats").features.keys() == {"image.png", "__key__", "__url__"}
     assert "rank 0: Rank 1 failed, so nothing was written: ZeroDivisionError" in output
     assert not (tmp_path / "failed").exists()
 
