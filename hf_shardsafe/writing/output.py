@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import datasets
+import numpy as np
 import yaml
 from huggingface_hub import DatasetCardData
 
@@ -113,11 +114,11 @@ class OutputFolder:
         return Spool.of(records, self.scratch / uuid.uuid4().hex, self._shard_format)
 
     def add_split(self, split: str, spools: Sequence[Spool]) -> None:
-        records = sum(len(spool.kept) for spool in spools)
-        count = self._sizing.count(records, sum(spool.size for spool in spools))
-        paths = [self._draft / f"{split}-{part:06d}{self._shard_format.suffix}" for part in range(count)]
-        cut_into_shards(spools, paths, self._shard_format.trailer)
-        self._shards[split], self._records[split] = paths, records
+        sizes = np.concatenate([spool.sizes for spool in spools])
+        starts = self._sizing.starts(sizes)
+        paths = [self._draft / f"{split}-{part:06d}{self._shard_format.suffix}" for part in range(len(starts))]
+        cut_into_shards(spools, paths, starts, self._shard_format.trailer)
+        self._shards[split], self._records[split] = paths, len(sizes)
 
     def finish(
         self,

@@ -22,6 +22,8 @@ from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import even_part
 
 DEFAULT_SHARD_BYTES = 10**9
+#: Rounding the number of shards alone can make one this many times the size that was asked for.
+_MOST_EXCESS = 1.5
 _COPY_BYTES = 8 << 20
 
 
@@ -39,9 +41,20 @@ class ShardSizing:
         if self.shards and self.shard_size:
             raise ShardSafeError("Give either the number of shards or their size, since each decides the other.")
 
-    def count(self, records: int, size: int) -> int:
-        by_size = max(1, round(size / (self.shard_size or DEFAULT_SHARD_BYTES)))
-        return min(records, self.shards or by_size)
+    def starts(self, sizes: Integers) -> list[int]:
+        """The number of each shard's first record, given the size of every record.
+
+        The shards get equal counts. Where that would make one far larger than asked for, they get equal sizes.
+        """
+        records, offsets = len(sizes), np.concatenate([[0], sizes.cumsum()])
+        target = self.shard_size or DEFAULT_SHARD_BYTES
+        count = min(records, self.shards or max(1, round(int(offsets[-1]) / target)))
+        starts = [even_part(records, count, part)[0] for part in range(count)]
+        largest = np.diff(offsets[[*starts, records]]).max(initial=0)
+        if self.shards or largest <= _MOST_EXCESS * target:
+            return starts
+        by_size = offsets[:-1].searchsorted(np.linspace(0, offsets[-1], count, endpoint=False))
+        return sorted(set(by_size.tolist()) - {records})
 
 
 @dataclass
@@ -64,8 +77,8 @@ class Spool:
         return cls(path, np.asarray(edges), np.arange(len(edges) - 1))
 
     @property
-    def size(self) -> int:
-        return int(np.diff(self.edges)[self.kept].sum())
+    def sizes(self) -> Integers:
+        return np.diff(self.edges)[self.kept]
 
     def leave_out(self, unwanted: NDArray[np.bool_]) -> None:
         self.kept = np.flatnonzero(~unwanted)
@@ -98,12 +111,10 @@ class Spool:
         os.truncate(self.path, int(self.edges[numbers[0]]))
 
 
-def cut_into_shards(spools: Sequence[Spool], paths: Sequence[Path], trailer: bytes) -> None:
-    """Divide the spools' records evenly, in order. The last shard is made first, so that the spools can shrink."""
-    total = sum(len(spool.kept) for spool in spools)
-    for part in progress(reversed(range(len(paths))), len(paths), "Writing shards"):
-        start, _ = even_part(total, len(paths), part)
-        with paths[part].open("xb") as file:
+def cut_into_shards(spools: Sequence[Spool], paths: Sequence[Path], starts: Sequence[int], trailer: bytes) -> None:
+    """Move the spools' records into shards, in order. The last shard is made first, so that the spools can shrink."""
+    for path, start in progress(zip(paths[::-1], starts[::-1], strict=True), len(paths), "Writing shards"):
+        with path.open("xb") as file:
             end = 0
             for spool in spools:
                 end += len(spool.kept)

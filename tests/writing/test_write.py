@@ -1,4 +1,5 @@
 import io
+import os
 import tarfile
 
 import datasets
@@ -56,6 +57,14 @@ def test_rows_come_back_from_even_indexed_shards_that_stock_loads(tmp_path):
 def test_shard_size_decides_the_number_of_shards(tmp_path):
     written = write(({"bin": bytes(9728)} for _ in range(20)), tmp_path / "out", shard_size=50_000)
     assert len(written.shards) == 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_shard_size_holds_for_rows_that_are_sorted_by_size(tmp_path, order):
+    sizes = ([100] * 90 + [50_000] * 10)[::order]
+    written = write(({"bin": bytes(size)} for size in sizes), tmp_path / "out", shard_size=100_000)
+    assert max(map(os.path.getsize, written.shards)) < 150_000
+    assert [len(row["bin"]) for row in loaded(tmp_path / "out")] == sizes
 
 
 def paint(row):
