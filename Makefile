@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # A known build of torch. Its CPU wheel is enough for everything here.
 TORCH ?= torch==2.13.0
+# Decodes sound and video in the tests. Each release fits few builds of torch, and this one fits that above.
+TORCHCODEC ?= torchcodec==0.11.1
 OLDER_DATASETS := 3.6 4.8
 # `make test-older ON_OLDER=` runs the slow tests on those versions too.
 ON_OLDER ?= not slow
@@ -57,10 +59,11 @@ notebooks: .venv/with-notebooks
 	$(BIN)/python notebooks/refresh.py
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/draw_split.py docs/split.svg
 
-.venv/with-%: pyproject.toml
+.venv/with-%: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) $(TORCH)
 	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/python $(INSTALL) --no-deps $(TORCHCODEC))
 	touch $@
 
 # These see the main environment behind their own, so only what must differ is installed again.

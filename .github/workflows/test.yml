@@ -25,5 +25,5 @@ jobs:
           python-version: "3.11"
           cache: pip
       - name: Install the programs that some tests need
-        run: sudo apt-get update && sudo apt-get install -y nginx-light libarchive-tools iproute2
+        run: sudo apt-get update && sudo apt-get install -y nginx-light libarchive-tools iproute2 ffmpeg
       - run: make "$TARGET"
