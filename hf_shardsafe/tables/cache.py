@@ -16,7 +16,7 @@ from hf_shardsafe.storage.atomic import locked
 from hf_shardsafe.storage.shard import StorageConfig
 
 #: Raise the number when the same inputs would give other files.
-_FOLDER = "tables-v1"
+_FOLDER = "tables-v2"
 
 
 @cache

@@ -212,7 +212,7 @@ def test_other_shards_go_by_the_column_that_is_named_key(tmp_path):
 
 def test_a_cache_that_was_deleted_is_named(uneven, cache):
     joined = join(load(uneven), FRAME, on="key")
-    shutil.rmtree(cache / "shardsafe" / "tables-v1")
+    shutil.rmtree(cache / "shardsafe" / "tables-v2")
     with pytest.raises(ShardSafeError, match="is gone"):
         list(joined)
 

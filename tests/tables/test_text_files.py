@@ -80,11 +80,14 @@ def test_a_quote_in_a_plain_tsv_swallows_nothing(read):
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["01234", "56789"], ["01234", "56789"]),
-        (["1" * 25, "2"], ["1" * 25, "2"]),
         (["TRUE", "false"], [True, False]),
         (["+1", "-2"], [1, -2]),
         (["1,234.5", "1e3"], [1234.5, 1000.0]),
+        (["1.234,5", "-2"], [1234.5, -2.0]),
+        (["0,05", "3,1"], [0.05, 3.1]),
+        (["1\u202f234", "5"], [1234, 5]),
+        (["1e-05", "inf", "0.0"], [1e-05, float("inf"), 0.0]),
+        (["1.000000000000000056e-01", "6.02e+23"], [0.1, 6.02e23]),
         (["2024-01-02", ""], ["2024-01-02", None]),
     ],
 )
@@ -93,14 +96,51 @@ def test_a_column_changes_type_only_without_loss(read, cells, expected):
     assert [(type(row["value"]), row["value"]) for row in rows] == [(type(value), value) for value in expected]
 
 
-def test_an_ambiguous_number_stays_text_with_a_word(read):
-    with pytest.warns(ShardSafeWarning, match="'1,234' may have decimals or thousands"):
-        assert read("key;n\na;1,234\n") == [{"key": "a", "n": "1,234"}]
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01234", "56789"],
+        ["1" * 25, "2"],
+        ["120 200 300 400", "5 100 200 300"],
+        ["120,200,300,400", "5,100,200,300"],
+        ["192.168.100.200", "10.100.200.250"],
+        ["12e400", "123456"],
+        ["12e034", "123456"],
+        ["1.2e400", "0.5"],
+        ["1.2e-400", "0.5"],
+        ["1234567890123456789", "7.0"],
+        [str(2**53 + 1), "0.5"],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*stays text")
+def test_what_only_looks_like_a_number_stays_text(read, cells, delimiter):
+    rows = read(
+        "key,value,score\n".replace(",", delimiter) + "".join(f'a{delimiter}"{c}"{delimiter}0.5\n' for c in cells)
+    )
+    assert [row["value"] for row in rows] == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "cell"),
+    [
+        ("key;n\na;1,234\n", "1,234"),
+        ("key;n\na;1.234\n", "1.234"),
+        ("key\tn\na\t1,10\n", "1,10"),
+        ('key,n,x\na,"100,200",0.5\n', "100,200"),
+        ("key;n;x\na;1.200;0,5\n", "1.200"),
+    ],
+)
+def test_an_ambiguous_number_stays_text_with_a_word(read, content, cell):
+    with pytest.warns(ShardSafeWarning, match=f"'{cell}' may have decimals or thousands, or be a list"):
+        assert read(content)[0]["n"] == cell
 
 
 def test_other_columns_show_the_decimal_mark(read):
-    assert read("key\tn\tx\na\t1.200\t0,5\n") == [{"key": "a", "n": 1200, "x": 0.5}]
-    assert read("key\tn\tx\na\t1.200\t0.5\n") == [{"key": "a", "n": 1.2, "x": 0.5}]
+    assert read("key\tn\tx\na\t1,2\t0,05\n") == [{"key": "a", "n": 1.2, "x": 0.05}]
+    assert read("key;n;x\na;1,200;0,5\n") == [{"key": "a", "n": 1.2, "x": 0.5}]
+    assert read("key;n;x\na;1.200;0.5\n") == [{"key": "a", "n": 1.2, "x": 0.5}]
+    assert read("key,n\na,1.200\n") == [{"key": "a", "n": 1.2}]
 
 
 def test_json_values_stay_as_they_are(read):
