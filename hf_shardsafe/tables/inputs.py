@@ -18,7 +18,7 @@ import pyarrow as pa
 from xxhash import xxh3_128
 
 from hf_shardsafe.decode.inference import Shape, merge, shape_of, to_feature
-from hf_shardsafe.decode.tables import Encoder, rows_from
+from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, redact, warn
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
@@ -30,6 +30,7 @@ from hf_shardsafe.storage.shard import Shard, StorageConfig
 from hf_shardsafe.tables.cell_types import with_types
 from hf_shardsafe.tables.files import open_file, open_parquet, version_of
 from hf_shardsafe.tables.text_files import KeyNamer, as_utf8, read_delimited, read_json
+from hf_shardsafe.tables.values import with_exact_json
 
 _FILE_NAME = re.compile(r"\.(parquet|pq|csv|tsv|tab|txt|jsonl?|ndjson)(?:\.(gz|bz2|zst))?$", re.IGNORECASE)
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
@@ -63,7 +64,7 @@ class InputTable(ABC):
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         tables = list(self.batches(columns))
-        return pa.concat_tables(tables) if tables else self.schema.empty_table().select(columns)
+        return pa.concat_tables(tables) if tables else pa.Table.from_batches([], self.schema).select(columns)
 
 
 def _in_batches(table: pa.Table) -> Iterator[pa.Table]:
@@ -71,17 +72,38 @@ def _in_batches(table: pa.Table) -> Iterator[pa.Table]:
     return (table.slice(start, rows) for start in range(0, len(table), rows))
 
 
-def _without_dictionaries(table: pa.Table) -> pa.Table:
-    """A categorical column of pandas is stored as a dictionary, for which `datasets` has no feature."""
-    for number, field in enumerate(table.schema):
-        if pa.types.is_dictionary(field.type):
-            table = table.set_column(number, field.name, table[number].cast(field.type.value_type))
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """A type that `datasets` has a feature for, and that holds the same values. A map becomes a list of its entries."""
+    if pa.types.is_dictionary(kind):  # a categorical column of pandas
+        return _plain_type(kind.value_type)
+    if pa.types.is_map(kind):
+        return pa.list_(pa.struct({"key": _plain_type(kind.key_type), "value": _plain_type(kind.item_type)}))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(_plain_type(kind.value_type))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return pa.binary() if pa.types.is_fixed_size_binary(kind) or _is_uuid(kind) else kind
+
+
+def _is_uuid(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", "") == "arrow.uuid"
+
+
+def _with_plain_types(table: pa.Table) -> pa.Table:
+    """The table in types that `datasets` has. A column of UUIDs becomes text, which is how keys spell them."""
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if _is_uuid(field.type):
+            texts = pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+            table = table.set_column(number, field.name, texts)
+        elif (plain := _plain_type(field.type)) != field.type:
+            table = table.set_column(number, field.name, column.cast(plain))
     return table
 
 
 class MemoryTable(InputTable):
     def __init__(self, table: pa.Table) -> None:
-        self._table = _without_dictionaries(table)
+        self._table = _with_plain_types(table)
 
     @property
     def schema(self) -> pa.Schema:
@@ -112,6 +134,10 @@ class DatasetTable(InputTable):
             yield from self._dataset.select_columns(columns).with_format("arrow").iter(_STREAM_ROWS)
 
 
+def _features_of(shape: Shape) -> datasets.Features:
+    return with_exact_json(datasets.Features(to_feature(shape)))
+
+
 class SpooledTable(InputTable):
     """Rows that are read to their end into a temporary file, since they may be larger than memory.
 
@@ -125,14 +151,14 @@ class SpooledTable(InputTable):
             for chunk in chunked(iter(rows), _STREAM_ROWS):
                 if not features:
                     shape = merge(shape, its_shape := reduce(merge, map(shape_of, chunk)))
-                table = Encoder(features or datasets.Features(to_feature(its_shape))).table(chunk)
+                table = Encoder(features or _features_of(its_shape)).table(chunk)
                 with pa.ipc.new_stream(file, table.schema) as writer:
                     writer.write_table(table)
                 edges.append(file.tell())
             file.flush()
             stored = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if edges[-1] else b"")
         self._chunks = [stored[start:stop] for start, stop in pairwise(edges)]
-        self._features = features or datasets.Features(to_feature(shape))
+        self._features = features or _features_of(shape)
         if stored.size > _WORTH_MENTIONING_BYTES:
             warn(
                 f"A stream that is given as a table is read to its end by each process in each run, and this one has "
@@ -149,7 +175,10 @@ class SpooledTable(InputTable):
         for chunk in self._chunks:
             table = pa.ipc.open_stream(chunk).read_all()
             table = table.select([name for name in columns if name in table.column_names])
-            yield table if table.schema == schema else encoder.table(rows_from(table) or [{}] * len(table))
+            if table.schema != schema:
+                own = with_exact_json(datasets.Features.from_arrow_schema(table.schema.remove_metadata()))
+                table = encoder.table(list(map(own.decode_example, table.to_pylist())) or [{}] * len(table))
+            yield table
 
 
 class FileTable(InputTable):
@@ -202,7 +231,7 @@ class FileTable(InputTable):
     @cached_property
     def _text(self) -> pa.Table:
         if self._kind == "json":
-            return self._united(pa.concat_tables, [read_json(self._content(file), file.url) for file in self._files])
+            return read_json({file.url: self._content(file) for file in self._files})
         read = [read_delimited(self._content(file), file.url, self._key_name, self._wanted) for file in self._files]
         table, delimiter = self._united(pa.concat_tables, [table for table, _ in read]), read[0][1]
         values = [name for name in table.column_names if not self._key_name(name)]
@@ -215,7 +244,7 @@ class FileTable(InputTable):
             raise ShardSafeError(printable(redact(f"{file.url} is not a whole Parquet file: {error}"))) from None
 
     def _parquet_schema(self, file: Shard) -> pa.Schema:
-        schema = _without_dictionaries(self._parquet(file).schema_arrow.empty_table()).schema
+        schema = _with_plain_types(pa.Table.from_batches([], self._parquet(file).schema_arrow)).schema
         # pandas stores an index that has no name as a column.
         return pa.schema([field for field in schema if not field.name.startswith("__index_level_")], schema.metadata)
 
@@ -235,7 +264,8 @@ class FileTable(InputTable):
             present = [name for name in columns if name in file.schema_arrow.names]
             stored = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
             rows = max(1, min(1 << 18, _BATCH_BYTES * file.metadata.num_rows // max(stored, 1)))
-            for batch in file.iter_batches(rows, columns=present, use_threads=False):
+            for stored_batch in file.iter_batches(rows, columns=present, use_threads=False):
+                batch = _with_plain_types(pa.Table.from_batches([stored_batch]))
                 arrays = [
                     batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
                     for field in fields
@@ -281,11 +311,12 @@ def named_like(names: Sequence[str], heading: str) -> str | None:
     return heading if heading in names else next((name for name in names if name.lower() == plain), None)
 
 
-def _from_pandas(frame: Any) -> pa.Table:
+def _converted(to_arrow: Callable[[Any], pa.Table], given: object) -> pa.Table:
     try:
-        return pa.Table.from_pandas(frame, preserve_index=any(frame.index.names)).replace_schema_metadata()
-    except pa.ArrowException as error:
-        raise ShardSafeError(printable(f"A column of the DataFrame has values of several types: {error}")) from None
+        return to_arrow(given)
+    except (pa.ArrowException, OverflowError) as error:
+        fix = "Give each column one type, or pass the rows as a list of dicts, which may mix types."
+        raise ShardSafeError(printable(f"Arrow cannot hold a column of the table ({error}). {fix}")) from None
 
 
 def _from_stream(stream: datasets.IterableDataset, only: Sequence[str] | None) -> InputTable:
@@ -296,7 +327,7 @@ def _from_stream(stream: datasets.IterableDataset, only: Sequence[str] | None) -
         stream = stream.derived(replace(spec, split=UNSPLIT))  # any rank may need any row
     stream = stream.with_format(None)
     if only is None:
-        return SpooledTable(stream, stream.features)
+        return SpooledTable(stream, stream.features and with_exact_json(stream.features))
     known: Mapping[str, object] = stream.features or next(iter(stream), {})
     if only[0] not in known:  # which `named_by` reports, with the columns that there are
         return MemoryTable(pa.table({name: pa.nulls(0) for name in known}))
@@ -325,9 +356,10 @@ def input_table(
     if isinstance(given, datasets.IterableDataset):
         return _from_stream(given, [on, "__url__"] if keys_only else None)
     if hasattr(given, "iloc"):
-        return MemoryTable(_from_pandas(given))
+        frame = _converted(partial(pa.Table.from_pandas, preserve_index=any(given.index.names)), given)
+        return MemoryTable(frame.replace_schema_metadata())
     if isinstance(given, pa.Table | Mapping) or hasattr(given, "__arrow_c_stream__"):
-        return MemoryTable(pa.table(given))
+        return MemoryTable(_converted(pa.table, given))
     if isinstance(given, Iterable):
         rows = list(given)
         if all(isinstance(row, Mapping) for row in rows):

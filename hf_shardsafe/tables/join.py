@@ -31,6 +31,7 @@ from hf_shardsafe.tables.matching import Match, Records, distinct_urls
 from hf_shardsafe.tables.prepared import Prepared, release_memory
 from hf_shardsafe.tables.row_store import stored_schema, write_pages, write_slots
 from hf_shardsafe.tables.sources import Leaf, check_narrowable, leaves, narrowed
+from hf_shardsafe.tables.values import with_exact_json
 
 #: A file whose presence says that a row is only found by its key and its shard together.
 _BY_SHARD = "by-shard"
@@ -92,6 +93,15 @@ def _check_columns(spec: DatasetSpec, added: Sequence[str]) -> None:
         raise ShardSafeError(printable(f"The table has two columns of one name, among {list(added)}. Rename one."))
 
 
+def _check_types(schema: pa.Schema, table: str) -> None:
+    for field in schema:
+        try:
+            datasets.Features.from_arrow_schema(pa.schema([field]))
+        except ValueError:
+            cause = f"The column '{field.name}' of {table} is of the type {field.type}, which `datasets` does not have."
+            raise ShardSafeError(printable(f"{cause} Convert the column, or remove it.")) from None
+
+
 def _keep_slots(folder: Path, records: Records, found: Match) -> None:
     write_slots(folder, records.keys, records.shard_numbers if records.keys_repeat else None, found.rows)
     if records.keys_repeat:
@@ -113,12 +123,13 @@ def _join_table(
         _check_columns(spec, added)
         _keep_slots(folder, records, found)
         schema = pa.schema(map(table.schema.field, added), table.schema.metadata)
+        _check_types(schema, table.name)
         write_pages(folder, schema, table.batches(added))
 
     with Session() as session:
         table = input_table(other, on, session, sources[0].node.catalog.storage, encoding=encoding)
         prepared = Prepared.of(sources, table, on, keep_rows)
-    features = datasets.Features.from_arrow_schema(stored_schema(prepared.folder))
+    features = with_exact_json(datasets.Features.from_arrow_schema(stored_schema(prepared.folder)))
     _check_columns(spec, list(features))
     codec = codec_of(spec.node, spec.token_per_repo_id)
     return prepared, JoinTable(prepared.folder, features, _shard_numbers(prepared), codec)

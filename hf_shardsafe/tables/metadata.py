@@ -27,7 +27,7 @@ from hf_shardsafe.tables.published import Rows
 from hf_shardsafe.tables.shard_rows import ShardSet, shard_rows
 from hf_shardsafe.tables.small_fields import SIZE_SUFFIX, SOUND, Piece
 from hf_shardsafe.tables.sources import Leaf, leaves
-from hf_shardsafe.tables.values import common_columns, feature_of, from_array, reshaped, with_features
+from hf_shardsafe.tables.values import common_columns, feature_of, from_array, reshaped, with_exact_json, with_features
 
 _TABLE = "metadata.arrow"
 _COUNTS = "counts.npy"
@@ -60,9 +60,9 @@ def metadata(dataset: datasets.IterableDataset) -> datasets.Dataset:
     described = [(shard_set.version, shard_set.small.identity) for shard_set in shard_sets]
     name = f"metadata-{digest(described)}" if all(shard_set.version for shard_set in shard_sets) else None
     folder = cached_folder(shard_sets[0].catalog.storage, name, partial(_build, shard_sets))
-    return _only_delivered(
-        datasets.Dataset.from_file(str(folder / _TABLE)), sources, np.load(folder / _COUNTS).tolist()
-    )
+    table = datasets.Dataset.from_file(str(folder / _TABLE))
+    table.info.features = with_exact_json(table.features)
+    return _only_delivered(table, sources, np.load(folder / _COUNTS).tolist())
 
 
 def _only_delivered(table: datasets.Dataset, sources: Sequence[Leaf], counts: Sequence[int]) -> datasets.Dataset:

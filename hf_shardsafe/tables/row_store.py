@@ -76,7 +76,7 @@ class Slots:
 def write_pages(folder: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     edges = array("q", [0])
     page_rows = 0
-    waiting = schema.empty_table()
+    waiting = pa.Table.from_batches([], schema)
     with (folder / "pages").open("wb") as file:
 
         def write(table: pa.Table) -> None:

@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import NamedTuple
@@ -168,16 +168,17 @@ def read_delimited(data: bytes, name: str, key_name: KeyNamer, wanted: str) -> t
     return table if pc.all(is_row).as_py() else table.filter(is_row), header.delimiter
 
 
-def read_json(data: bytes, name: str) -> pa.Table:
-    """The rows of a UTF-8 file that has one object a line, or one list of objects."""
+def read_json(files: Mapping[str, bytes]) -> pa.Table:
+    """The rows of UTF-8 files, given by name. Each has one object a line, or one list of objects."""
     try:
         options = pyarrow.json.ReadOptions(block_size=16 << 20)
-        table = pyarrow.json.read_json(pa.BufferReader(data), options)
+        tables = [pyarrow.json.read_json(pa.BufferReader(data), options) for data in files.values()]
+        table = pa.concat_tables(tables, promote_options="permissive")
         if not any(map(_may_have_changed, table.columns)):
             return table
     except pa.ArrowException:
         pass
-    rows = list(_json_objects(data, name))
+    rows = [row for name, data in files.items() for row in _json_objects(data, name)]
     arrays, features = {}, {}
     for column in dict.fromkeys(chain.from_iterable(rows)):
         arrays[column], shape = infer_array([row.get(column) for row in rows])
@@ -192,7 +193,7 @@ def _may_have_changed(column: pa.ChunkedArray) -> bool:
     if pa.types.is_list(column.type):
         return _may_have_changed(pc.list_flatten(column))
     if pa.types.is_floating(column.type):
-        return bool(pc.any(pc.greater(pc.abs(column), 2.0**53)).as_py())
+        return bool(pc.any(pc.greater_equal(pc.abs(column), 2.0**53)).as_py())
     return bool(pa.types.is_temporal(column.type))
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
+from hf_shardsafe import compat
+from hf_shardsafe.decode.convert import is_json
 from hf_shardsafe.decode.inference import MIXED, Shape, merge, shape_of, to_feature
 
 #: An object with more keys than this uses them as data (a map from ids to scores), and is no struct.
@@ -60,6 +62,28 @@ def feature_of(shape: Shape) -> Any:
     return to_feature(_with_json_as(shape, MIXED))
 
 
+class _ExactJson(compat.Json or object):  # type: ignore[misc]
+    """A `Json` feature that gives back what was stored. The parser of `datasets` rounds floats and long integers."""
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: object = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+    def __eq__(self, other: object) -> bool:
+        return is_json(other) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return repr(datasets.Json(self.decode))
+
+
+def with_exact_json(features: datasets.Features) -> datasets.Features:
+    """Equal features, whose `Json` values are decoded with all their digits."""
+
+    def exact(feature: Any) -> Any:
+        return _ExactJson() if is_json(feature) and feature.decode else feature
+
+    return datasets.Features(compat.visit_features(dict(features), exact))
+
+
 def stored_type(shape: Shape) -> pa.DataType:
     plain = datasets.Features({"value": to_feature(_with_json_as(shape, "string"))})
     return plain.arrow_schema.field(0).type
@@ -90,7 +114,7 @@ def infer_array(values: Sequence[Any]) -> tuple[pa.Array, Shape]:
     shape = common_shape(map(shape_of, values))
     try:
         return to_array(values, shape), shape
-    except (pa.ArrowException, UnicodeError, OverflowError):  # a long integer among floats, or a lone surrogate
+    except (pa.ArrowException, UnicodeError, OverflowError):  # such as a lone surrogate
         return to_array(values, MIXED), MIXED
 
 
