@@ -7,13 +7,15 @@ So adding the same rows to empty buckets restores them exactly, which is how a r
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
-from math import fsum, inf
+from dataclasses import dataclass, field
+from math import ceil, inf
 from typing import NamedTuple
 
 #: A batch that is emptier than this is topped up with shorter rows.
 _WELL_FILLED = 0.9
+_FULL = 1 << 50
 
 
 class Waiting(NamedTuple):
@@ -40,52 +42,99 @@ class Choice(NamedTuple):
     was_forced: bool = False
 
 
+@dataclass
+class _Bucket:
+    """The waiting rows of one key."""
+
+    by_length: list[Waiting] = field(default_factory=list)
+    by_arrival: OrderedDict[int, Waiting] = field(default_factory=OrderedDict)
+    #: The sum of the lengths, where `max_total` is `_FULL`. Unlike a float, it is the same after any history.
+    filled: int = 0
+    turn: _Turn | None = None
+
+    @property
+    def oldest(self) -> Waiting:
+        return next(iter(self.by_arrival.values()))
+
+
+class _Turn(NamedTuple):
+    """Sorts the buckets: those that fill a batch come first, then the fullest, and the oldest row breaks ties.
+
+    Beginning with the oldest row keeps any from waiting for ever, and keeps the batches' lengths in random order.
+    """
+
+    is_short: bool
+    minus_rows_if_short: int
+    oldest_arrival: int
+    key: Hashable
+
+
 class Buckets:
+    """The rows that wait for a batch. Choosing one takes no longer when more of them wait."""
+
     def __init__(self, limits: BucketLimits) -> None:
         self._limits = limits
-        self._by_arrival: dict[int, Waiting] = {}
-        self._by_key: dict[Hashable, list[Waiting]] = {}
-        self._newest_key: Hashable = None
-        self.nbytes = 0
+        self._by_key: defaultdict[Hashable, _Bucket] = defaultdict(_Bucket)
+        self._turns: list[_Turn] = []
+        self._changed_keys: set[Hashable] = set()  # their turns are out of date
+        self._newest = _Bucket()
+        self._rows = self.nbytes = 0
 
     def __len__(self) -> int:
-        return len(self._by_arrival)
+        return self._rows
 
     def add(self, row: Waiting) -> None:
         """Call `take` until it gives None before adding the next."""
-        self._by_arrival[row.arrival] = row
-        insort(self._by_key.setdefault(row.key, []), row)
-        self._newest_key = row.key
+        self._newest = bucket = self._by_key[row.key]
+        bucket.by_arrival[row.arrival] = row
+        insort(bucket.by_length, row)
+        bucket.filled += self._share(row)
+        self._changed_keys.add(row.key)
+        self._rows += 1
         self.nbytes += row.nbytes
 
     def take(self, *, input_has_ended: bool = False) -> Choice | None:
         """The next batch, or None if more rows should come first."""
-        if not self._limits.by_length and self._can_fill(newest := self._by_key.get(self._newest_key, [])):
-            return Choice(self._remove_around(newest[0]))
-        buffer_is_full = len(self) >= self._limits.buffer_size or self.nbytes > self._limits.buffer_bytes
-        if not self or not (buffer_is_full or input_has_ended):
+        if not self._limits.by_length and self._can_fill(self._newest):
+            return Choice(self._remove_batch(self._newest))
+        buffer_is_full = self._rows >= self._limits.buffer_size or self.nbytes > self._limits.buffer_bytes
+        if not self._rows or not (buffer_is_full or input_has_ended):
             return None
-        # Beginning with the oldest row keeps any from waiting for ever, and keeps the batches' lengths in random order.
-        fillable = {key for key, bucket in self._by_key.items() if self._can_fill(bucket)}
-        if oldest := next((row for row in self._by_arrival.values() if row.key in fillable), None):
-            return Choice(self._remove_around(oldest))
-        fullest = max(self._by_arrival.values(), key=lambda row: len(self._by_key[row.key]))
-        return Choice(self._remove_around(fullest), was_forced=not input_has_ended)
+        turn = self._first_turn()
+        return Choice(self._remove_batch(self._by_key[turn.key]), was_forced=turn.is_short and not input_has_ended)
 
-    def _can_fill(self, bucket: list[Waiting]) -> bool:
-        batch_size, max_total = self._limits.batch_size, self._limits.max_total
-        if batch_size and len(bucket) >= batch_size:
-            return True
-        return max_total is not None and fsum(row.length for row in bucket) >= max_total
+    def _share(self, row: Waiting) -> int:
+        return ceil(row.length / (self._limits.max_total or inf) * _FULL)
 
-    def _remove_around(self, first: Waiting) -> list[Waiting]:
-        bucket = self._by_key[first.key]
-        batch = _batch_around(bucket, first, self._limits.batch_size or len(bucket), self._limits.max_total or inf)
-        if not bucket:
-            del self._by_key[first.key]
+    def _can_fill(self, bucket: _Bucket) -> bool:
+        return bucket.filled >= _FULL or len(bucket.by_length) >= (self._limits.batch_size or inf)
+
+    def _first_turn(self) -> _Turn:
+        while self._changed_keys:
+            bucket = self._by_key[key := self._changed_keys.pop()]
+            self._drop_turn(bucket)
+            is_short = not self._can_fill(bucket)
+            bucket.turn = _Turn(is_short, -len(bucket.by_length) if is_short else 0, bucket.oldest.arrival, key)
+            insort(self._turns, bucket.turn)
+        return self._turns[0]
+
+    def _drop_turn(self, bucket: _Bucket) -> None:
+        if bucket.turn:
+            del self._turns[bisect_left(self._turns, bucket.turn)]
+
+    def _remove_batch(self, bucket: _Bucket) -> list[Waiting]:
+        first, most_rows = bucket.oldest, self._limits.batch_size or len(bucket.by_length)
+        batch = _batch_around(bucket.by_length, first, most_rows, self._limits.max_total or inf)
         for row in batch:
-            del self._by_arrival[row.arrival]
+            del bucket.by_arrival[row.arrival]
+            bucket.filled -= self._share(row)
             self.nbytes -= row.nbytes
+        self._rows -= len(batch)
+        if bucket.by_length:
+            self._changed_keys.add(first.key)
+        else:
+            self._changed_keys.discard(first.key)
+            self._drop_turn(self._by_key.pop(first.key))
         return sorted(batch, key=lambda row: row.arrival)
 
 
