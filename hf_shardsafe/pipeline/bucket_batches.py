@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.errors import Once, warn
 from hf_shardsafe.pipeline.batch import to_columns
+from hf_shardsafe.pipeline.held_rows import weighed
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
 from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.repeatability import note_unrepeatable
@@ -32,7 +33,6 @@ _BUFFERS_READ_QUIETLY = 10
 class Traits(NamedTuple):
     key: Hashable
     length: float
-    nbytes: int
     record_key: str
 
 
@@ -122,7 +122,8 @@ def _checksum(row: Row, so_far: int) -> int:
 class _Cursor:
     def __init__(self, step: BucketBatches, context: Context, start: UnreadBuckets) -> None:
         self._step, self._context = step, context
-        self._stretches = [_OpenStretch(s.input, s.rows, s.checksum, int(s.waiting, 16)) for s in start.stretches]
+        resumed = (_OpenStretch(s.input, s.rows, s.checksum, int(s.waiting, 16)) for s in start.stretches)
+        self._stretches = dict.fromkeys(resumed)  # a set that keeps its order
         self._resumed_rows = sum(stretch.waiting.bit_count() for stretch in self._stretches)
         self._input = start.input
         self._below: Stream | None = None
@@ -140,7 +141,7 @@ class _Cursor:
         for count, row in enumerate(islice(self._stream_at(stretch.input).rows, stretch.rows), 1):
             checksum = _checksum(row, checksum)
             if stretch.waiting & (bit := 1 << (count - 1)):
-                kept.append(_Held(row, stretch, bit))
+                kept.append(_Held(weighed(row)[0], stretch, bit))
         if (count, checksum) != (stretch.rows, stretch.checksum):
             effect = f"So the {self._resumed_rows} rows that waited for this reader are replaced by others"
             note_unrepeatable(self._context, "bucket_batches()", effect)
@@ -154,7 +155,7 @@ class _Cursor:
             for row in islice(below.rows, _STRETCH_ROWS):
                 bit = 1 << stretch.rows
                 if not stretch.waiting:  # it is new, or was dropped when its last waiting row left
-                    self._stretches.append(stretch)
+                    self._stretches[stretch] = None
                 stretch.rows += 1
                 stretch.checksum = _checksum(row, stretch.checksum)
                 stretch.waiting |= bit
@@ -174,9 +175,10 @@ class _Cursor:
 
     def batches(self) -> Iterator[Row]:
         for arrival, held in enumerate(self._rows()):
-            traits: Traits = held.row[TRAITS]
-            self._held[arrival] = held
-            self._buckets.add(Waiting(traits.length, arrival, traits.key, traits.nbytes))
+            traits: Traits = held.row.pop(TRAITS)
+            row, nbytes = weighed(held.row)
+            self._held[arrival] = _Held(row, held.stretch, held.bit)
+            self._buckets.add(Waiting(traits.length, arrival, traits.key, nbytes))
             while choice := self._buckets.take():
                 yield self._collated(choice)
         while choice := self._buckets.take(input_has_ended=True):
@@ -188,10 +190,9 @@ class _Cursor:
         chosen = [self._held.pop(one.arrival) for one in choice.rows]
         for held in chosen:
             held.stretch.waiting &= ~held.bit
-        self._stretches = [stretch for stretch in self._stretches if stretch.waiting]
-        batch = to_columns([held.row for held in chosen])
-        del batch[TRAITS]
-        return batch
+            if not held.stretch.waiting:
+                del self._stretches[held.stretch]
+        return to_columns([held.row for held in chosen])
 
     def _mention_short_batch(self, choice: Choice) -> None:
         rows = len(self._buckets) + len(choice.rows)

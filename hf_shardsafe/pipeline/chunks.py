@@ -68,6 +68,10 @@ class ChunkStep(OneInput):
     def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
         """Must give the same rows each time that it is called for the same chunk."""
 
+    def gathered(self, context: Context, rows: Iterator[Row]) -> list[Row]:
+        """One chunk's rows, as `outputs` gets them."""
+        return list(rows)
+
     @property
     def handles_rows(self) -> bool:
         return True
@@ -126,7 +130,7 @@ class _Cursor:
         """The chunk, its outputs and the input's position after it. An input in the right place is reused."""
         if self._below is None or self._below.position() != origin.input:
             self._below = self._step.child.streamer.stream(self._context, origin.input)
-        chunk = list(islice(self._below.rows, self._step.size))
+        chunk = self._step.gathered(self._context, islice(self._below.rows, self._step.size))
         outputs = list(self._step.outputs(self._context, chunk, origin)) if chunk else []
         return chunk, outputs, self._below.position()
 
@@ -169,6 +173,7 @@ class _Cursor:
                 yield from self._hand_out(outputs)
             elif watch:
                 watch.nothing_yet()
+            del chunk, outputs  # or two chunks would be held while the next is made
 
     def position(self) -> UnreadChunks | None:
         chunks = list(self._open)

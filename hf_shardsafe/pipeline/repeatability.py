@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from hf_shardsafe.errors import warn
 from hf_shardsafe.pipeline.checksum import content_checksum
+from hf_shardsafe.pipeline.held_rows import brought_back
 from hf_shardsafe.pipeline.origin import origin_of
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
@@ -45,9 +46,9 @@ def _identity(row: Element, *, is_new: bool) -> object:
 def fingerprint(inputs: Sequence[Element], outputs: Sequence[Element]) -> int:
     """Tells one making of a chunk from another. As many outputs as inputs, with no keys, count as those inputs."""
     is_new = len(inputs) != len(outputs)
-    rows = outputs if is_new or _record_key(outputs[0]) else inputs
+    rows = outputs if is_new or _record_key(brought_back(outputs[0])) else inputs
     sample = [rows[(len(rows) - 1) * part // (_ROWS_SAMPLED - 1)] for part in range(_ROWS_SAMPLED)]
-    return content_checksum([len(rows), *(_identity(row, is_new=is_new) for row in sample)])
+    return content_checksum([len(rows), *(_identity(brought_back(row), is_new=is_new) for row in sample)])
 
 
 def _findings(context: Context) -> list[str]:

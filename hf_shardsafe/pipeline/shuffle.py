@@ -8,9 +8,11 @@ from itertools import chain
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep
+from hf_shardsafe.pipeline.held_rows import brought_back, held_within
 from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle, ShuffleOptions, catalogs
+from hf_shardsafe.pipeline.position import Position
 from hf_shardsafe.pipeline.shuffle_windows import WindowReader
-from hf_shardsafe.pipeline.streaming import Element, Row
+from hf_shardsafe.pipeline.streaming import Element, Row, Stream
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
 from hf_shardsafe.plan.shuffle import LocalOrder, lane_count, scatter
@@ -98,6 +100,15 @@ class ShuffleInMemory(ChunkStep):
     shuffle: ShuffleOptions = field(kw_only=True)
     #: For rows that a shuffle has already ordered for the first epoch.
     later_epochs_only: bool = False
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        """The window gets one half of `buffer_bytes`, and the steps below share the other."""
+        stream = super().stream(context.shared_by(2), position)
+        return Stream(map(brought_back, stream.rows), stream.position)
+
+    def gathered(self, context: Context, rows: Iterator[Row]) -> list[Row]:
+        limits = min((catalog.storage.limits for catalog in catalogs(self)), key=context.buffer_bytes)
+        return held_within(context, limits, context.buffer_bytes(limits), rows)
 
     def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
         if self.later_epochs_only and context.epoch == (0,):

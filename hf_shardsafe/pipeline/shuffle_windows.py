@@ -17,6 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.held_rows import brought_back, held_within, weighed
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import Node, catalogs
 from hf_shardsafe.pipeline.streaming import Element
@@ -86,15 +88,14 @@ class WindowReader:
             else:
                 yield source.select(context, picks)
             return
-        if too_large and source is None:
-            consequence = "It is held all the same, because not all of its shards are indexed and uncompressed."
-            mention_large_window(catalog, window_records * record_bytes, consequence)
-        remote = any(catalog.remote for catalog in catalogs(self.child))
-        if self.seekable and source is not None and source.parses_in_bulk and not remote:
+        if source is None:
+            yield from self._of_rows(context, work, start, stop, catalog.storage.limits)
+            return
+        if self.seekable and source.parses_in_bulk and not catalog.remote:
             stages = self._gathered(context, source, work)
         else:
             stages = (self._by_lane(context, one) for one in work)
-        yield from self._handed_out(stages, start, stop, remote)
+        yield from self._handed_out(source, stages, start, stop)
 
     def _largest_records(self, context: Context) -> tuple[Catalog, int]:
         """The source below whose records take the most memory, and how much each takes on average."""
@@ -121,12 +122,39 @@ class WindowReader:
                 items = list(map(items.__getitem__, stored_order.argsort().tolist()))
                 yield drained(items)
 
-    def _handed_out(self, stages: Iterator[_Stage], start: int, stop: int, remote: bool) -> Iterator[Iterator[Element]]:
+    def _of_rows(
+        self, context: Context, work: Iterator[_Work], start: int, stop: int, limits: Limits
+    ) -> Iterator[Iterator[Element]]:
+        """The windows of a child that is not a source. A function may have made its rows any size."""
+        room = context.buffer_bytes(limits) // 2
+        for group, windows in work:
+            below = context.shared_by(2).for_lanes(len(group.blocks), -(-group.size // group.windows))
+            lanes, ends = self._lanes(below, _Work(group, windows)), group.edges(windows.stop)
+            for window in windows:
+                slices = zip(group.edges(window), group.edges(window + 1), ends, strict=True)
+                items = held_within(context, limits, room, self._sliced(below, lanes, slices, room // 4 // len(lanes)))
+                items = list(map(items.__getitem__, group.picks(window, start, stop).tolist()))
+                yield map(brought_back, drained(items))
+
+    def _sliced(
+        self, context: Context, lanes: list[Iterator[Element]], slices: Iterable[tuple[int, int, int]], row_bytes: int
+    ) -> Iterator[Element]:
+        """A window's rows. A paused lane keeps its last row alive, so after one past `row_bytes` it is opened anew."""
+        for number, (first, stop, end) in enumerate(slices):
+            row = None
+            for row in islice(lanes[number], stop - first):
+                yield row
+            if self.seekable and weighed(row)[1] > row_bytes:
+                lanes[number] = self.child.open(context, WHOLE, stop, end) if stop < end else iter(())
+
+    @staticmethod
+    def _handed_out(
+        source: IndexedShards, stages: Iterator[_Stage], start: int, stop: int
+    ) -> Iterator[Iterator[Element]]:
         """Locally, one window is handed out while the next is read, so that memory is reused at a steady level.
 
         Remote lanes are slow to start, and are instead opened before the window that precedes them is handed out.
         """
-        source = self._source
         ready: Iterator[Element] = iter(())
         stage, step = next(stages, None), 0
         while stage:
@@ -141,20 +169,23 @@ class WindowReader:
                 yield ready
                 items = list(map(items.__getitem__, group.picks(window, start, stop).tolist()))
                 batch = []  # or it would keep alive what has been handed out
-                ready = fetch_deferred(context, source.catalog, source.parsing, items) if source else drained(items)
+                is_full = context.window is not None and context.window.spill is not None
+                ready = fetch_deferred(context, source.catalog, source.parsing, items)
                 if window == windows[-1]:
                     stage, slices = None, iter(())  # the old lanes let go of their buffers before the new ones fill
                     stage = next(stages, None)
-                if remote:
+                if source.catalog.remote or is_full:
                     yield ready
         yield ready
 
+    def _lanes(self, context: Context, work: _Work) -> list[Iterator[Element]]:
+        spans = zip(work.group.edges(work.windows.start), work.group.edges(work.windows.stop), strict=True)
+        return [self.child.open(context, WHOLE, a, b) if a < b else iter(()) for a, b in spans]
+
     def _by_lane(self, context: Context, work: _Work) -> _Stage:
         group, windows = work
-        count, window_records = len(group.blocks), -(-group.size // group.windows)
-        lanes_context = context.for_lanes(count, window_records, may_defer=self._source is not None)
-        spans = zip(group.edges(windows.start), group.edges(windows.stop), strict=True)
-        lanes = [self.child.open(lanes_context, WHOLE, a, b) if a < b else iter(()) for a, b in spans]
+        lanes_context = context.for_lanes(len(group.blocks), -(-group.size // group.windows), may_defer=True)
+        lanes = self._lanes(lanes_context, work)
         slices = (zip(lanes, group.edges(window), group.edges(window + 1), strict=True) for window in windows)
         return _Stage(work, lanes_context, (list(islice(lane, b - a)) for lane, a, b in chain.from_iterable(slices)))
 

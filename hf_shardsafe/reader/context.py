@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hf_shardsafe.formats.base import CHUNK_BYTES, FAR
+from hf_shardsafe.formats.deferred import Spill
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.prefetch import FULL_READ_AHEAD, ReadAhead
@@ -39,6 +40,8 @@ class Window:
     held: int = 0
     #: Whether a lane has ever deferred a payload for lack of room.
     defers: bool = False
+    #: Takes the payloads for which there is no room, where their shard cannot seek.
+    spill: Spill | None = None
 
     def room(self, limits: Limits) -> int:
         return limits.buffer_bytes // self.sharers // 2

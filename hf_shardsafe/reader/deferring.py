@@ -51,7 +51,7 @@ def fetch_deferred(context: Context, catalog: Catalog, parsing: ParseOptions, it
     """
     window = context.window
     if window is not None:
-        window.held = 0
+        window.held, window.spill = 0, None
     if window is None or not window.defers:
         return drained(items)
     tasks = (_completion(item, catalog, parsing) for item in drained(items))

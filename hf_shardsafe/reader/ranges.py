@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from hf_shardsafe.formats.base import FAR, Batch, ParseOptions
+from hf_shardsafe.formats.base import FAR, Batch, ParseOptions, Record
 from hf_shardsafe.formats.compression import InflatedFile
-from hf_shardsafe.formats.deferred import Deferred
+from hf_shardsafe.formats.deferred import SMALLEST_DEFERRED, Deferred, Spill
 from hf_shardsafe.formats.restart_points import RestartPoints
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.offsets import Offsets
-from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.context import Context, Window
 from hf_shardsafe.reader.deferring import already_fetched, fetch_range
 from hf_shardsafe.reader.filter_use import FilterUse
 from hf_shardsafe.reader.prefetch import collect
@@ -29,12 +29,12 @@ from hf_shardsafe.reader.sizes import (
     held_bytes,
     leaves_most_unread,
     mention_large_window,
+    spill_notice,
 )
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import File
 from hf_shardsafe.storage.skimming import SKIM_CHUNK_BYTES, SkimmedFile
 
-_SMALLEST_DEFERRED = 512
 _SKIMMED_AHEAD = 64
 
 
@@ -85,13 +85,15 @@ class RangeReader:
             self.codec = codec = self._codec(raw, start)
             parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits, remote=catalog.remote)
             defers = catalog.serves_ranges and not codec
-            if self._overfull:
-                self._mention_overfull(defers)
+            if defers and self._overfull:
+                self._mention_slow_fetches()
             if defers and (context.window or (self._selective and parsing.deferred)):
                 parsing = replace(parsing, defer_payload=partial(self._defer, raw))
             # An inflater refers to itself, so until it is closed only the garbage collector could free its buffers.
             file = cleanup.enter_context(closing(InflatedFile(raw, codec, restarts))) if codec else raw
             batches = catalog.shard_format.read(file, start, stop, parsing, SKIM_CHUNK_BYTES if skims else chunk)
+            if context.window and not defers:
+                batches = map(partial(self._within_room, context.window), batches)
             yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
 
     def _restarts(self, start: int, stop: int | None) -> RestartPoints | None:
@@ -118,7 +120,7 @@ class RangeReader:
 
     def _defer(self, raw: File, field: str, offset: int, size: int) -> Deferred | None:
         parsing, window = self._parsing, self._context.window
-        if size < _SMALLEST_DEFERRED or raw.size is None or not (parsing.wanted is None or parsing.wanted(field)):
+        if size < SMALLEST_DEFERRED or raw.size is None or not (parsing.wanted is None or parsing.wanted(field)):
             return None
         if self._selective and parsing.deferred and size >= WORTH_SKIPPING_BYTES and parsing.deferred(field):
             if self._filter_use is None:
@@ -151,13 +153,25 @@ class RangeReader:
             yield from chain([first], ready)
             ready = following.result()
 
-    def _mention_overfull(self, defers: bool) -> None:
+    def _within_room(self, window: Window, batch: Batch) -> Batch:
+        """For a shard that cannot seek: once the window is full, a batch's payloads go to a temporary file."""
+        payloads = chain.from_iterable([item.payloads for item in batch if type(item) is Record])
+        size = sum(map(len, filter(None, payloads)))
+        if window.held + size <= window.room(self._limits):
+            window.held += size
+            return batch
+        self._catalog.once.warn("window", spill_notice(self._limits))
+        window.defers = True
+        spill = window.spill = window.spill or Spill(self._catalog.once)
+        return [
+            item._replace(payloads=list(map(spill.put, item.payloads))) if type(item) is Record else item
+            for item in batch
+        ]
+
+    def _mention_slow_fetches(self) -> None:
         catalog, window = self._catalog, self._context.window
-        window_bytes = self._record_bytes * (window.records if window else 0)
-        if not defers:
-            cause = "is compressed" if catalog.serves_ranges else "lies on a server that ignores Range"
-            mention_large_window(catalog, window_bytes, f"It is held all the same, because {self._shard.url} {cause}.")
-        elif catalog.remote and self._record_bytes < SLOW_ONE_BY_ONE_BYTES:
+        if window and catalog.remote and self._record_bytes < SLOW_ONE_BY_ONE_BYTES:
+            window_bytes = self._record_bytes * window.records
             mention_large_window(catalog, window_bytes, "So each record is fetched on its own, which is slow.")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.limits import Limits
 
 #: Passing over fewer bytes than this does not pay for the request that it takes.
 WORTH_SKIPPING_BYTES = 128 << 10
@@ -38,6 +39,14 @@ def held_bytes(catalog: Catalog, parsing: ParseOptions, stored_bytes: int) -> in
         return stored_bytes + _RECORD_OBJECT_BYTES
     kept = sampled - _unread_bytes(catalog, parsing)
     return stored_bytes * kept // (sampled + _MEMBER_FRAME_BYTES * len(catalog.field_bytes)) + _RECORD_OBJECT_BYTES
+
+
+def spill_notice(limits: Limits) -> str:
+    return (
+        f"A shuffle window does not fit in its share of the limit buffer_bytes ({limits.buffer_bytes / 2**20:,.0f} "
+        "MiB), so the rest of it waits in a temporary file. To spare that, lower the shuffle's buffer_size, or raise "
+        "limits={'buffer_bytes': ...}."
+    )
 
 
 def mention_large_window(catalog: Catalog, window_bytes: int, consequence: str) -> None:

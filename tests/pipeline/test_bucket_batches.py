@@ -1,6 +1,8 @@
 import random
+import sys
 from collections import Counter
 from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -165,6 +167,58 @@ def test_memory_is_bounded_and_short_batches_are_announced(files, limits, buffer
     with pytest.warns(ShardSafeWarning, match=words):
         first = next(iter(bucket_batches(heavy, key="cls", batch_size=4, buffer_size=buffer_size)))
     assert (first["cls"], next(pulled)) == ([0], 20)
+
+
+LARGE = 100_000
+HOLDERS = {
+    "list": lambda: [{"text": "Hello"}, {"text": "x" * LARGE}],
+    "object": lambda: SimpleNamespace(parts=[bytes(LARGE)]),
+    "slice in an object": lambda: SimpleNamespace(part=np.ones(LARGE, np.uint8)[:10]),
+    "array of objects": lambda: np.array([None, bytes(LARGE)], object),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_what_a_value_keeps_alive_counts(files, holder):
+    pulled = count()
+    heavy = load(files, limits={"buffer_bytes": 10 * LARGE})
+    heavy = heavy.map(lambda row: {"pulled": next(pulled), "value": HOLDERS[holder]()})
+    next(iter(bucket_batches(heavy, length="cls", batch_size=4)))
+    assert next(pulled) == 10
+
+
+def test_a_waiting_slice_lets_go_of_its_array(files):
+    def slices(row):
+        return {"array": np.full(LARGE, row["cls"])[:2], "nested": [{"tensor": torch.full([LARGE], row["cls"])[:2]}]}
+
+    sliced = load(files, limits={"buffer_bytes": LARGE}).take(30).map(slices)
+    (batch,) = bucket_batches(sliced, length="cls", batch_size=30)
+    tensors = [nested[0]["tensor"] for nested in batch["nested"]]
+    assert [array[0] for array in batch["array"]] == [tensor[0] for tensor in tensors] == list(range(30))
+    assert all(array.base is None for array in batch["array"])
+    assert {tensor.untyped_storage().nbytes() for tensor in tensors} == {16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [1, 10**6])
+def test_a_larger_buffer_takes_no_more_work(keys):
+    rows = [Waiting(1 + n * 7919 % 500, n, n % keys) for n in range(2000)]
+
+    def lines_run(buffer_size):
+        lines, before = count(), sys.gettrace()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            list(chosen(rows, BucketLimits(True, None, 2048, buffer_size, 1)))
+        finally:
+            sys.settrace(before)
+        return next(lines)
+
+    assert lines_run(1000) < 1.3 * lines_run(100)
 
 
 @pytest.mark.parametrize(

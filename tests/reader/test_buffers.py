@@ -1,10 +1,15 @@
 """A reader's buffers stay within `buffer_bytes`, and the order is the one that an ample limit gives."""
 
 import gzip
+import io
+import json
 import random
+import tempfile
 import tracemalloc
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 
+import numpy as np
 import pytest
 from datasets import interleave_datasets
 from support.shard_cases import pack
@@ -122,10 +127,77 @@ def test_compressed_records_are_fetched_from_their_restart_points(hub):
         assert checked_numbers(iter(dataset)) == expected
 
 
-def test_a_compressed_stream_says_what_it_holds(hub):
-    dataset = load(prepared(hub, "local", "bytes", compress=True), limits=TIGHT).shuffle(seed=3, buffer_size=100)
-    with pytest.warns(ShardSafeWarning, match=r"about 29 MiB.*buffer_bytes \(8 MiB\).*held all the same.*compressed"):
-        assert sorted(numbers(iter(dataset))) == list(range(sum(COUNTS)))
+def spilling():
+    return pytest.warns(ShardSafeWarning, match=r"buffer_bytes \(8 MiB\).*temporary file")
+
+
+@pytest.mark.parametrize(("place", "level"), [("local", "counts"), ("remote", "bytes")])
+def test_the_window_of_a_compressed_stream_waits_in_a_file(hub, place, level):
+    files = prepared(hub, place, level, compress=True)
+    if level == "counts":
+        (hub.root / "sizes.json").write_text(json.dumps({f"shard-00{n}.tar.gz": c for n, c in enumerate(COUNTS)}))
+    expected = numbers(iter(load(files, limits=AMPLE).shuffle(seed=3, buffer_size=60)))
+    dataset = load(files, limits=TIGHT).shuffle(seed=3, buffer_size=60)
+    with at_most(BUDGET + 4 * PAYLOAD), spilling():
+        assert checked_numbers(iter(dataset)) == expected
+
+
+def test_a_window_stays_in_memory_if_no_file_can_be_written(hub, monkeypatch):
+    dataset = load(prepared(hub, "local", "bytes", compress=True), limits=TIGHT).shuffle(seed=3)
+    monkeypatch.setattr(tempfile, "tempdir", str(hub.root / "missing"))
+    with spilling(), pytest.warns(ShardSafeWarning, match="cannot write.*TMPDIR"):
+        assert sorted(checked_numbers(iter(dataset))) == list(range(sum(COUNTS)))
+
+
+def with_payload(row, *_):
+    return {"bin": random.Random(row["cls"]).randbytes(PAYLOAD)}
+
+
+def in_pieces(batch):
+    pieces = [3 * number + part for number in batch["cls"] for part in range(3)]
+    return {"cls": pieces, "bin": [with_payload({"cls": piece})["bin"] for piece in pieces]}
+
+
+GROWING = {
+    "batched map": lambda ds: ds.map(in_pieces, batched=True, batch_size=1, remove_columns=ds.column_names),
+    "map with indices": lambda ds: ds.map(with_payload, with_indices=True),
+}
+
+
+@pytest.mark.parametrize("step", GROWING)
+def test_a_shuffle_of_rows_that_a_function_made_large(tmp_path, step):
+    files = write_shards(tmp_path, [70])
+    ample, tight, resumed = (
+        GROWING[step](load(files, limits=limits, index="build")).shuffle(seed=0, buffer_size=60)
+        for limits in (AMPLE, TIGHT, TIGHT)
+    )
+    rows = iter(ample)
+    first = numbers(islice(rows, 10))
+    resumed.load_state_dict(through_json(ample.state_dict()))
+    rest = numbers(rows)
+    with at_most(BUDGET), spilling():
+        assert checked_numbers(iter(tight)) == first + rest
+    with spilling():
+        assert checked_numbers(iter(resumed)) == rest
+
+
+def test_a_shuffle_of_rows_that_are_not_decoded_yet(tmp_path):
+    def members(number):
+        np.save(array := io.BytesIO(), np.full(PAYLOAD, number, np.uint8))
+        return [*members_of(number), (f"{number:06d}.npy", array.getvalue())]
+
+    dataset = load(write_shards(tmp_path, [80], members=members), limits=TIGHT).with_format("numpy")
+    dataset = dataset.map(lambda batch: {"n": batch["cls"]}, batched=True, batch_size=1).shuffle(seed=0)
+    with at_most(BUDGET + 4 * PAYLOAD), spilling():
+        assert sorted(int(row["n"]) for row in iter(dataset) if row["npy"][-1] == row["cls"]) == list(range(80))
+
+
+def test_a_shuffle_of_records_that_another_step_has_chosen(hub):
+    files = prepared(hub, "local", "counts")
+    ample, tight = (load(files, limits=limits).repeat(2).skip(5).shuffle(seed=0) for limits in (AMPLE, TIGHT))
+    expected = numbers(iter(ample))
+    with at_most(BUDGET + 4 * PAYLOAD), spilling():
+        assert checked_numbers(iter(tight)) == expected
 
 
 def test_a_deferred_tfrecord_is_still_checked(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +50,7 @@ class AddTraits(RowOp, TakesLazyRows):
         key = None if self.key is None else _as_key(_value_of(self.key, shown))
         length = 0.0 if self.length is None else _as_length(_value_of(self.length, shown), self.max_total)
         origin = origin_of(row)
-        return Traits(key, length, _memory_of(row), origin.key if origin else str(row.get("__key__", "")))
+        return Traits(key, length, origin.key if origin else str(row.get("__key__", "")))
 
 
 def _value_of(trait: Trait, row: Row) -> Any:
@@ -88,16 +87,3 @@ def _as_length(value: Any, max_total: float | None) -> float:
             "Raise that, or shorten or filter out such records before bucket_batches()."
         )
     return length
-
-
-def _memory_of(value: Any) -> int:
-    """About how many bytes a decoded value holds."""
-    if isinstance(value, bytes | str):
-        return len(value)
-    if isinstance(value, dict):
-        return sum(map(_memory_of, value.values()))
-    if isinstance(value, list | tuple):
-        return len(value) * (8 + _memory_of(value[0])) if value else 0
-    if hasattr(value, "getbands"):  # an image of Pillow's
-        return int(value.width * value.height * len(value.getbands()))
-    return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
