@@ -17,7 +17,8 @@ from hf_shardsafe.decode.aliases import Features, Row
 from hf_shardsafe.decode.inference import Shape, merge, to_feature
 from hf_shardsafe.decode.lazy import SkippableError, decode_all
 from hf_shardsafe.decode.media import MediaCodec
-from hf_shardsafe.errors import Once, ShardError
+from hf_shardsafe.decode.tables import misfit
+from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.origin import Visit
@@ -103,6 +104,14 @@ class Decode(RowOp):
         error = SkippableError(cause, shard=shard, key=key, offset=offset)
         error.max_error_rate = self.max_error_rate
         return error
+
+    def unfit(self, column: str, cause: Exception, shard: str, key: str | None, offset: int) -> ShardSafeError:
+        """The error for a value that its declared feature cannot hold. When skipping, that counts as damage."""
+        if self.skips:
+            return self.damage(f"'{column}' does not fit its feature: {cause}.", shard, key, offset)
+        if key is None:
+            return misfit({}, column, cause, f"{shard}, offset {offset}")
+        return misfit({"__key__": key}, column, cause, shard)
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
         if self.threads:

@@ -18,7 +18,6 @@ from hf_shardsafe.decode.convert import converter
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import checked_for_table
-from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import Record, no_field
 from hf_shardsafe.formats.deferred import Deferred
@@ -100,7 +99,7 @@ class DecodeExample(Decode):
         except (ImportError, MemoryError):
             raise
         except MisfitError as error:
-            raise misfit({}, column, error, f"{record.shard.url}, offset {record.offset}") from None
+            raise self.unfit(column, error, record.shard.url, None, record.offset) from None
         except Exception as error:
             cause = (
                 f"cannot decode '{column}': {str(error)[:200]}. To get its bytes, give it Value(\"binary\") in "

@@ -28,7 +28,6 @@ from hf_shardsafe.decode.members import (
     guarded,
     load_npy,
 )
-from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.deferred import Deferred
@@ -300,7 +299,7 @@ class DecodeTar(Decode):
         except (ImportError, MemoryError):
             raise
         except MisfitError as error:
-            raise misfit({"__key__": record.key}, step.column, error, record.shard.url) from None
+            raise self.unfit(step.column, error, record.shard.url, record.key, record.offset) from None
         except Exception as error:
             cause = error.cause if isinstance(error, ShardError) else f"{type(error).__name__}: {str(error)[:200]}."
             message = (

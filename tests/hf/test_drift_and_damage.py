@@ -256,3 +256,19 @@ def test_a_label_with_a_bom_and_a_tar_with_no_record(tmp_path):
     assert numbers(load(shard(tmp_path, [("0.cls", b"\xef\xbb\xbf7\r\n")]))) == [7]
     with pytest.warns(ShardSafeWarning, match="KEY.FIELD"):
         assert list(load(shard(tmp_path, [("one", b"1"), ("two", b"2")]))) == []
+
+
+@pytest.mark.parametrize("declared", ["features", "cast after a map", "built"])
+def test_a_member_that_does_not_fit_its_feature_is_skipped(tmp_path, declared):
+    path = shard(tmp_path, [(f"{n}.cls", b"cat" if n == 2 else b"%d" % n) for n in range(5)])
+    features = Features({"cls": Value("int64")})
+    with pytest.warns(ShardSafeWarning) as caught:
+        if declared == "cast after a map":
+            words = load(path, features=Features({"cls": Value("string")}), on_error="skip")
+            rows = list(
+                words.map(lambda row: {"cls": row["cls"] if row["cls"] == "cat" else int(row["cls"])}).cast(features)
+            )
+        else:
+            rows = list(load(path, features=features, on_error="skip", streaming=declared == "features"))
+    assert [row["cls"] for row in rows] == [0, 1, 3, 4]
+    assert "'cls' does not fit its feature" in str(caught[0].message)

@@ -73,6 +73,8 @@ class Cast(RowOp, TakesLazyRows):
         try:
             value = convert(value)
         except MisfitError as error:
+            if self.decoder and self.decoder.skips and origin:
+                raise self.decoder.unfit(column, error, origin.shard.url, origin.key or None, origin.offset) from None
             raise misfit({}, column, error, origin.describe() if origin else "") from None
         except (ImportError, MemoryError, ShardSafeError):
             raise
