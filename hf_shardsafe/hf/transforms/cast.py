@@ -58,10 +58,12 @@ class Cast(RowOp, TakesLazyRows):
         values = dict(stored_values(row))
         if self.kept is not None:
             values = {column: values.get(column) for column in self.kept}
+        skips = self.decoder is not None and self.decoder.skips  # only whoever reads a pending value can skip its row
         for column, convert in converters.items():
             value = values.get(column)
             compute = partial(self._value, column, convert, value, origin_of(row))
-            values[column] = Pending(compute) if column in media or type(value) is Pending else compute()
+            is_late = skips or column in media or type(value) is Pending
+            values[column] = Pending(compute) if is_late else compute()
         return lazy_like(row, values)
 
     def _value(self, column: str, convert: Convert, value: Any, origin: Origin | None) -> Any:
