@@ -6,7 +6,9 @@ import bz2
 import lzma
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Protocol, cast
 
 from isal import igzip_lib
@@ -47,6 +49,7 @@ _ZSTD_WINDOW_LOG = zstd.DecompressionParameter.window_log_max.bounds()[1]  # `zs
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 _SINGLE_SEGMENT = 0x20
 _GZIP_TRAILER_BYTES = 8
+_LONGEST_GZIP_HEADER = 1 << 20
 
 
 class _Inflater(Protocol):
@@ -98,6 +101,18 @@ def _pieces(read: Callable[[int, int], bytes], position: int) -> Iterator[bytes]
         yield piece
 
 
+def _rest_of_gzip_header(begun: bytes, pieces: Iterator[bytes]) -> bytes:
+    """The further pieces that a member's header reaches into. isal loses its place in a header that comes in parts.
+
+    zlib does not, and has passed the header once it gives a byte.
+    """
+    probe, piece, rest = zlib.decompressobj(zlib.MAX_WBITS | 16), begun, b""
+    with suppress(zlib.error):  # the real inflater reports it
+        while piece and not (probe.decompress(piece, 1) or probe.eof) and len(rest) < _LONGEST_GZIP_HEADER:
+            rest += (piece := next(pieces, b""))
+    return rest
+
+
 def _inflate(
     codec: str,
     pieces: Iterator[bytes],
@@ -125,6 +140,9 @@ def _inflate(
             stream = _decompressor(codec)
             if on_stream:
                 on_stream(position - len(pending))
+            if codec == "gzip":
+                rest = _rest_of_gzip_header(pending, pieces)
+                pending, position = pending + rest, position + len(rest)
         try:
             piece, pending = stream.decompress(pending, _OUTPUT_BYTES), b""
         except _CORRUPT as error:
