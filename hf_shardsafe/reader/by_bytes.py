@@ -71,7 +71,7 @@ def read_byte_range(
         return
     count = after.number if after else 0
     reader = RangeReader(context, catalog, number, parsing)
-    for batch in reader.batches(start, stop):
+    for batch in reader.batches(start, stop, start_is_guess=start > 0 and not after):
         if after and after.shard_size and reader.file_size not in (None, after.shard_size):
             url = printable(redact(shard.url))
             raise StateError(f"Cannot resume: {url} had {after.shard_size:,} bytes, and now has {reader.file_size:,}.")

@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from hf_shardsafe.formats.base import FAR, Batch, ParseOptions, Record
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.formats.base import FAR, Batch, CorruptRecord, ParseOptions, Record, no_field
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.formats.deferred import SMALLEST_DEFERRED, Deferred, Spill
 from hf_shardsafe.formats.restart_points import RestartPoints
@@ -20,7 +21,7 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context, Window
-from hf_shardsafe.reader.deferring import already_fetched, fetch_range
+from hf_shardsafe.reader.deferring import already_fetched, drained, fetch_range
 from hf_shardsafe.reader.filter_use import FilterUse
 from hf_shardsafe.reader.prefetch import collect
 from hf_shardsafe.reader.sizes import (
@@ -70,8 +71,14 @@ class RangeReader:
         """The stored size, as the storage gives it once reading has begun."""
         return None if self._raw is None else self._raw.size
 
-    def batches(self, start: int, stop: int | None, likely_end: int | None = None) -> Iterator[Batch]:
-        """`likely_end` is where the caller expects to stop reading. Nothing past it is fetched ahead."""
+    def batches(
+        self, start: int, stop: int | None, likely_end: int | None = None, *, start_is_guess: bool = False
+    ) -> Iterator[Batch]:
+        """The records from offset `start` to exactly `stop`, or to the shard's end.
+
+        `likely_end` is where the caller expects to stop reading. Nothing past it is fetched ahead.
+        `start_is_guess` says that `start` was found by a search for a header, and may lie inside a nested archive.
+        """
         context, catalog = self._context, self._catalog
         compressed = self._entry.compression if self._entry else catalog.compressed
         can_skim = catalog.serves_ranges and not compressed
@@ -91,10 +98,40 @@ class RangeReader:
                 parsing = replace(parsing, defer_payload=partial(self._defer, raw))
             # An inflater refers to itself, so until it is closed only the garbage collector could free its buffers.
             file = cleanup.enter_context(closing(InflatedFile(raw, codec, restarts))) if codec else raw
-            batches = catalog.shard_format.read(file, start, stop, parsing, SKIM_CHUNK_BYTES if skims else chunk)
+            chunk = SKIM_CHUNK_BYTES if skims else chunk
+            batches = catalog.shard_format.read(file, start, stop, parsing, chunk)
+            if start_is_guess:
+                batches = self._after_a_check(file, start, batches, chunk)
             if context.window and not defers:
                 batches = map(partial(self._within_room, context.window), batches)
             yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
+
+    def _after_a_check(self, file: File, start: int, batches: Iterator[Batch], chunk: int) -> Iterator[Batch]:
+        """Gives no batch until the first `chunk` bytes are parsed, and raises if they lie in a nested archive.
+
+        Seen from inside, such an archive's end looks like damage. The headers before `start` tell the two apart.
+        """
+        held: list[Batch] = []
+        try:
+            for batch in batches:
+                held.append(batch)
+                record_bytes = (batch[-1].offset - batch[0].offset) // max(len(batch) - 1, 1)
+                if batch[-1].offset + 2 * max(record_bytes, self._catalog.record_bytes) >= start + chunk:
+                    break  # the rest of the chunk holds no whole record
+        except ShardError:
+            self._confirm_start(file, start, chunk)
+            yield from held
+            raise
+        if self._parsing.skip and CorruptRecord in map(type, chain.from_iterable(held)):
+            self._confirm_start(file, start, chunk)
+        batch = []  # or it would keep alive what has been handed out
+        yield from chain(drained(held), batches)
+
+    def _confirm_start(self, file: File, start: int, chunk: int) -> None:
+        """Raises MisalignedError unless the records from the shard's beginning lead to `start`."""
+        headers_only = replace(self._parsing, wanted=no_field, skip=True, unsorted=True)
+        for _ in self._catalog.shard_format.read(file, 0, start, headers_only, chunk):
+            pass
 
     def _restarts(self, start: int, stop: int | None) -> RestartPoints | None:
         if self._entry is None or not self._entry.restart_points or (not start and stop is None):
