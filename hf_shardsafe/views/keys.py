@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
 from hf_shardsafe.index.offsets import Offsets
@@ -39,15 +39,29 @@ def in_stored_order(session: Session, node: Node) -> Node:
 
 
 def position_of(context: Context, stored: Node, key: str) -> int:
-    """Of the first record with that key. The index holds only checksums of keys, so each match is read to be sure."""
+    """The position of the one record that has this key. A shard that is named twice counts once."""
+    places: dict[tuple[str, int], int] = {}
+    for position, record in _records_with(context, stored, key):
+        places.setdefault((record.shard.url, record.offset), position)
+        if len(places) > 1:
+            (one, _), (other, _) = places
+            rows = " and ".join(map(str, places.values()))
+            cause = f"The key {key[:200]!r} is in {one} and in {other}, as the rows {rows} of the stored order."
+            raise ShardSafeError(printable(redact(f"{cause} Look it up by position, or browse one shard.")))
+    if not places:
+        raise KeyError(key)
+    return next(iter(places.values()))
+
+
+def _records_with(context: Context, stored: Node, key: str) -> Iterator[tuple[int, Record]]:
+    """The records with this key, and their positions. The index holds only checksums of keys, so each is read."""
     first = 0
     for source in (step for step in stored.walk() if isinstance(step, IndexedShards)):
         for position in _with_checksum(context.session, source, checksum_key(key)):
             record = next(source.open(context, WHOLE, position, position + 1))
             if isinstance(record, Record) and record.key == key:
-                return first + position
+                yield first + position, record
         first += source.length(context.session)
-    raise KeyError(key)
 
 
 def _with_checksum(session: Session, source: IndexedShards, checksum: int) -> Iterator[int]:
