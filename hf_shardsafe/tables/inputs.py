@@ -41,9 +41,12 @@ _TAKEN_AT_ONCE = (2 << 30) - 1
 
 
 class InputTable(ABC):
-    """`name` is for messages."""
+    """A table that a user has given, of any kind."""
 
+    #: For messages.
     name = "the table"
+    #: Whether it is a stream of shards, whose `__url__` says where a row was read and not which record it describes.
+    own_shards = False
 
     @property
     @abstractmethod
@@ -354,7 +357,9 @@ def input_table(
     if isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise TypeError(f"Pick one of the splits {list(given)} as the table.")
     if isinstance(given, datasets.IterableDataset):
-        return _from_stream(given, [on, "__url__"] if keys_only else None)
+        table = _from_stream(given, [on, "__url__"] if keys_only else None)
+        table.own_shards = isinstance(given, StreamingDataset)
+        return table
     if hasattr(given, "iloc"):
         frame = _converted(partial(pa.Table.from_pandas, preserve_index=any(given.index.names)), given)
         return MemoryTable(frame.replace_schema_metadata())

@@ -47,9 +47,9 @@ def join(
 ) -> datasets.IterableDataset:
     """Add the columns of `other` to each row, by key. No shard is rewritten, and the order stays as it is.
 
-    Keys may be spelled as file names (`clip7.wav` for `clip7`), or have lost their leading zeros. Rows of `other`
-    that name no record give a warning. It is an error if none does, if two rows name one record, if both sides have
-    a column of one name, or if a key repeats across shards and `other` has no `__url__` to tell which is meant.
+    Keys may be spelled as file names (`clip7.wav` for `clip7`), or have lost their leading zeros. A table's `__url__`
+    says which shard a row belongs to. Rows that name no record give a warning. It is an error if none does, if a row
+    may name several records, if two rows name one record, or if both sides have a column of one name.
 
     Args:
         dataset: A streaming dataset of tar shards.
@@ -151,10 +151,12 @@ class _OtherShards(InputTable):
     """The keys of indexed shards whose rows `node` can make one at a time, in stored order."""
 
     name = "the other dataset"
+    own_shards = True
 
     def __init__(self, spec: DatasetSpec, node: Node) -> None:
         (self._leaf,) = leaves(spec, "join()")
         self.node = node
+        self._columns = [name for name in ORIGIN_COLUMNS if name == "__key__" or name in spec.features]
         self.features = datasets.Features({k: v for k, v in spec.features.items() if k not in ORIGIN_COLUMNS})
 
     @classmethod
@@ -178,11 +180,11 @@ class _OtherShards(InputTable):
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema(dict.fromkeys(ORIGIN_COLUMNS, pa.large_string()))
+        return pa.schema(dict.fromkeys(self._columns, pa.large_string()))
 
     def fingerprint(self, columns: Sequence[str] | None = None) -> str | None:
         version, selection = self._leaf.shard_set.version, self._leaf.selection
-        return version and digest("shards", version, selection and selection.digest)
+        return version and digest("shards", version, selection and selection.digest, self._columns)
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         shard_set, selection = self._leaf.shard_set, self._leaf.selection

@@ -5,25 +5,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hf_shardsafe.decode.base import ORIGIN_COLUMNS
 from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.tables.keys import keys_of
 from hf_shardsafe.tables.shard_names import FOREIGN, UNTOLD, ShardNames
 from hf_shardsafe.tables.shard_rows import ShardSet
-from hf_shardsafe.tables.spellings import Named, Strings, as_stored
+from hf_shardsafe.tables.spellings import UNKNOWN, Spellings, Strings
 
 NO_ROW = -1
 _EXAMPLES = 3
+#: `write` puts the shard's name before keys that repeat across shards.
+_AFTER_SHARD = r"(?s)^(?P<url>(?:.*?/)??[^/]*\.(?i:tar|t[gbx]z|tzst)[^/]*)/(?P<key>.*)$"
+
+
+class Named(NamedTuple):
+    """What the rows of a table name: a key, and perhaps a shard."""
+
+    keys: Strings
+    urls: Strings | None
+    #: The table is a stream of shards, so `urls` says where its rows were read.
+    own_shards: bool
 
 
 def distinct_urls(shard_sets: Sequence[ShardSet]) -> list[str]:
     return list(dict.fromkeys(shard.url for shard_set in shard_sets for shard in shard_set.catalog.shards))
+
+
+def fields_of(shard_sets: Sequence[ShardSet]) -> list[str]:
+    return sorted({name for shard_set in shard_sets for name in shard_set.small.decode.features} - {*ORIGIN_COLUMNS})
 
 
 class Records:
@@ -37,6 +54,7 @@ class Records:
             for shard, start, count in zip(shard_set.catalog.shards, starts.tolist(), counts.tolist(), strict=True):
                 by_url.setdefault(shard.url, keys.slice(start, count))
         self.urls = list(by_url)
+        self.fields = fields_of(shard_sets)
         self.counts = np.array(list(map(len, by_url.values())), np.int64)
         chunks = [chunk for keys in by_url.values() for chunk in keys.chunks]
         self.keys: Strings = pa.chunked_array(chunks, pa.large_string()).combine_chunks()
@@ -76,16 +94,25 @@ def _examples(keys: Strings, rows: Integers | None = None) -> str:
     return ", ".join(repr(key and key[:100]) for key in some.to_pylist())
 
 
-def _shards_of_rows(records: Records, named: Named, codes: Integers) -> Integers:
-    """URLs that are not the dataset's own are only heeded where nothing else tells keys apart."""
-    numbers = None
-    if named.urls is not None:
-        names = ShardNames(records.urls)
-        numbers = names.numbers(named.urls, moved=False)
-        known = codes[records.frequency[codes] > 0]
-        if numbers is None and len(known) and max(records.frequency[known].max(), np.bincount(known).max()) > 1:
-            numbers = names.numbers(named.urls, moved=True)
-    return np.full(len(codes), UNTOLD) if numbers is None else numbers
+def _keys_and_shards(records: Records, given: Named, table: str) -> tuple[Integers, Integers]:
+    """For each row, the code of its key and the number of its shard."""
+    spellings, names = Spellings(records.distinct_keys, records.fields, table), ShardNames(records.urls, table)
+    codes = spellings.numbers(given.keys)
+    rest = np.flatnonzero(codes == UNKNOWN)
+    prefixed = rest[pc.match_substring_regex(given.keys.take(rest), _AFTER_SHARD).fill_null(False).to_numpy(False)]
+    prefixes, keys = pc.extract_regex(given.keys.take(prefixed), _AFTER_SHARD).flatten()
+    if len(prefixed):
+        codes[prefixed] = spellings.numbers(keys)
+    if (codes == UNKNOWN).all():
+        codes = spellings.numbers_of_paths(given.keys)
+    shards = np.full(len(codes), UNTOLD)
+    if given.urls is not None:
+        known = codes[codes != UNKNOWN]
+        repeat = len(known) > 0 and max(records.frequency[known].max(), np.bincount(known).max()) > 1
+        shards = names.numbers(given.urls, own_shards=given.own_shards, keys_repeat=repeat)
+    if len(prefixed):
+        shards[prefixed] = names.exact_numbers(prefixes)
+    return codes, shards
 
 
 def _ambiguous(records: Records, codes: Integers, table: str) -> ShardSafeError:
@@ -120,10 +147,8 @@ def _among_repeated(records: Records, codes: Integers, shards: Integers, table: 
 
 
 def _records_of_rows(records: Records, given: Named, table: str) -> Integers:
-    named = as_stored(given, records.distinct_keys)
-    codes = pc.index_in(named.keys, records.distinct_keys).fill_null(len(records.distinct_keys))
-    codes = codes.to_numpy().astype(np.int64)
-    shards, frequency = _shards_of_rows(records, named, codes), records.frequency[codes]
+    codes, shards = _keys_and_shards(records, given, table)
+    frequency = records.frequency[codes]  # UNKNOWN is the last place, where it is 0
     record_of_code = np.zeros(len(records.frequency), np.int64)
     record_of_code[records.codes] = np.arange(len(records.codes))
     found = np.where(frequency == 1, record_of_code[codes], NO_ROW)
@@ -145,7 +170,7 @@ def match(records: Records, given: Named, table: str, *, one_row_each: bool) -> 
         raise ShardSafeError(
             printable(
                 f"No row of {table} names a record. It has keys such as {_examples(given.keys)}, and the dataset has "
-                f"{_examples(records.distinct_keys) or 'none'}. Check the column of keys, any __url__, and the split."
+                f"{_examples(records.distinct_keys) or 'none'}. Check the column of keys, and the split."
             )
         )
     rows = np.full(len(records.codes), NO_ROW)

@@ -14,9 +14,9 @@ from hf_shardsafe.errors import ShardSafeError, printable, warn
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.tables.cache import cached_folder
 from hf_shardsafe.tables.inputs import InputTable
-from hf_shardsafe.tables.matching import NO_ROW, Match, Records, match
+from hf_shardsafe.tables.matching import NO_ROW, Match, Named, Records, fields_of, match
 from hf_shardsafe.tables.sources import Leaf
-from hf_shardsafe.tables.spellings import Named, as_strings
+from hf_shardsafe.tables.spellings import as_strings
 
 
 def release_memory() -> None:
@@ -32,7 +32,8 @@ def named_by(table: InputTable, on: str) -> Named:
         )
     has_urls = on != "__url__" and "__url__" in names
     columns = table.read([on, "__url__"] if has_urls else [on])
-    return Named(as_strings(columns[on], on), as_strings(columns["__url__"], "__url__") if has_urls else None)
+    urls = as_strings(columns["__url__"], "__url__") if has_urls else None
+    return Named(as_strings(columns[on], on), urls, table.own_shards)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Prepared:
                 keep_rows(folder, records, found)
 
         versions = [table.fingerprint(None if keep_rows else [on, "__url__"]), *(one.version for one in shard_sets)]
-        name = f"{'join' if keep_rows else 'subset'}-{digest(versions, on)}" if all(versions) else None
+        inputs = digest(versions, on, table.own_shards, fields_of(shard_sets))
+        name = f"{'join' if keep_rows else 'subset'}-{inputs}" if all(versions) else None
         folder = cached_folder(shard_sets[0].catalog.storage, name, build)
         if unknown := (folder / "unknown.txt").read_text(encoding="utf-8"):
             warn(unknown)

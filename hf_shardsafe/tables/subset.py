@@ -79,7 +79,13 @@ def _as_table(rows: Any, on: str) -> Any:
             return items
         if isinstance(rows, set | frozenset):  # whose order differs between processes
             items.sort(key=str)
-        keys = key_array(items) if not items or isinstance(items[0], str) else pa.array(items)
+        kinds = set(map(type, items)) - {type(None)}
+        if kinds <= {str}:
+            keys = key_array(items)
+        elif len(kinds) == 1 and kinds != {int}:
+            keys = pa.array(items)
+        else:  # whole numbers, which may be too long for Arrow, or text among them
+            keys = key_array([None if item is None else str(item) for item in items])
     if pa.types.is_boolean(keys.type):
         raise ShardSafeError("subset() takes keys or rows, not a mask. Pass the rows that it picks: frame[mask].")
     return pa.table({on: keys})

@@ -176,7 +176,12 @@ def test_other_shards_in_any_order(uneven, hub, remote):
     [
         ("clip{}.bin", "clip{}.wav"),
         ("./clip{}.bin", "clip{}"),
-        ("audio/clip{}.bin", "/data/clip{}.wav"),
+        ("clip{}.bin", "/data/clip{}.wav"),
+        ("./audio/clip{}.bin", "/data/audio/clip{}.WAV"),
+        ("audio/clip{}.bin", "clip{}.wav"),
+        ("clip{}.16k.dcm", "clip{}.16k.dcm"),
+        ("images/{:04d}.bin", "{}"),
+        ("a.b/cat%2E{}.bin", "a.b/cat.{}"),
         ("_data_a_b_clip{}.bin", "/data/a.b/clip{}.wav"),
         ("{:09d}.bin", "{}.0"),
         ("cafe\u0301{}.bin", "caf\xe9{}"),
