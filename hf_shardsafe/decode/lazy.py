@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hf_shardsafe.decode.aliases import Convert, Row
+from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.pipeline.origin import TracedRow
 
@@ -31,14 +31,18 @@ def skippable_cause(error: BaseException) -> SkippableError | None:
 class Pending:
     """A value that is computed when it is first asked for.
 
-    `stored` gives media in its encoded form, which lets a later cast start from the bytes.
+    For media, `stored` gives the encoded form, which lets a later cast start from the bytes, and `feature` is how
+    it will be decoded.
     """
 
-    __slots__ = ("_compute", "_value", "stored")
+    __slots__ = ("_compute", "_value", "feature", "stored")
 
-    def __init__(self, compute: Callable[[], Any], stored: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, compute: Callable[[], Any], stored: Callable[[], Any] | None = None, feature: Feature = None
+    ) -> None:
         self._compute: Callable[[], Any] | None = compute
         self.stored = stored
+        self.feature = feature
 
     @property
     def is_done(self) -> bool:

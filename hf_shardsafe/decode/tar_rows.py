@@ -68,14 +68,15 @@ class _Step(NamedTuple):
     member: int
     column: str
     load: Decoder
-    is_media: bool = False
+    #: The feature of a member that is media.
+    media: Feature = None
     finish: Convert | None = None
     #: Whether a short member takes about a microsecond.
     is_cheap: bool = False
 
     def stored(self, key: str, data: bytes) -> Any:
         value = self.load(data)
-        return {"bytes": value, "path": f"{key}.{self.column}"} if self.is_media else value
+        return {"bytes": value, "path": f"{key}.{self.column}"} if self.media else value
 
     def run(self, key: str, data: bytes) -> Any:
         value = self.stored(key, data)
@@ -147,7 +148,7 @@ class DecodeTar(Decode):
         decoder = decoder_for(feature, usual) if declared else usual
         load = guarded(decoder, name, self.limits, by_content=by_content)
         if isinstance(feature, compat.MEDIA) and decoder is None:
-            return _Step(member, column, load, is_media=True, finish=self._media_finisher(feature))
+            return _Step(member, column, load, media=feature, finish=self._media_finisher(feature))
 
         finishes: list[Convert] = []
         if self.selection == "card" and not isinstance(feature, datasets.Value):
@@ -189,8 +190,8 @@ class DecodeTar(Decode):
                 self.mention_late(column, record)
             if column in self.features or not self.selection:
                 steps.append(self._step(member, name, column, by_content=False))
-        values = [(step.member, step.column, step.load) for step in steps if not step.is_media]
-        media = [(s.member, s.column, s.load, f".{s.column}", s.finish) for s in steps if s.is_media]
+        values = [(step.member, step.column, step.load) for step in steps if not step.media]
+        media = [(s.member, s.column, s.load, f".{s.column}", s.finish) for s in steps if s.media]
         return _Layout(steps, values, media)
 
     def _layouts(self) -> Callable[[Record], _Layout]:
@@ -282,8 +283,8 @@ class DecodeTar(Decode):
         return make
 
     def _pending(self, step: _Step, record: Record) -> Pending:
-        stored = partial(self._value, step, record, finished=False) if step.is_media else None
-        return Pending(partial(self._value, step, record), stored)
+        stored = partial(self._value, step, record, finished=False) if step.media else None
+        return Pending(partial(self._value, step, record), stored, step.media)
 
     def _value(self, step: _Step, record: Record, *, finished: bool = True) -> Any:
         """One column. If it fails, a second try looks for compression by content, or says which member is at fault."""

@@ -12,7 +12,7 @@ import lzma
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,21 +20,30 @@ import datasets
 import numpy as np
 
 from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
-from hf_shardsafe.decode.inference import Shape, shape_of
-from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION
+from hf_shardsafe.decode.inference import Shape, merge, shape_of
 from hf_shardsafe.decode.members import DECODERS, content_type, guarded
 from hf_shardsafe.decode.tar_rows import column_of
-from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable
+from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.shard import Shard
 from hf_shardsafe.tables.values import common_shape, feature_of, holds_json_text
-from hf_shardsafe.writing.media import extension_of, is_media, media_file
+from hf_shardsafe.writing.media import (
+    FORMAT_OF,
+    extension_of,
+    is_media,
+    kind_of,
+    media_file,
+    same_format,
+    usual_spelling,
+)
 
-#: In a file name, a dot would end the key, and stock `datasets` passes over what starts with two underscores.
-_UNSAFE_IN_KEY = re.compile(r"\.|^_(?=_)")
+#: A dot in a file's name would end the key. Readers pass over names and top folders that begin with two underscores.
+_UNSAFE_IN_KEY = re.compile(r"\.(?=[^/]*\Z)|(?<![^/])_(?=_[^/]*\Z)|\A_(?=_[^/]*__/)")
+_ONE_KIND = "Give the column values of one kind, or end its name with an extension that holds them all, such as .json."
 _LIMITS = Limits()
 
 
@@ -123,15 +132,12 @@ def _number_type(feature: Any) -> str | None:
     return element.dtype if numeric else None
 
 
-def _fits(field: str, value: object) -> bool:
-    """Whether a member of this name would give the value back."""
-    extension, compressed = content_type(field)
-    if compressed and extension_of(field) not in _COMPRESSORS:
+def _fits(column: str, value: object) -> bool:
+    """Whether a member of the column's own name would give the value back."""
+    if content_type(column)[1] and extension_of(column) not in _COMPRESSORS:
         return False
-    if isinstance(value, bytes):
-        return True
     try:
-        _ENCODERS[extension](value)
+        _encoded(value, column)
     except (KeyError, TypeError, ValueError, AttributeError):
         return False
     return True
@@ -147,117 +153,194 @@ def _extension_for(value: object, feature: object) -> str:
     return "npy" if _holds_arrays(value) else "json"
 
 
+def _encoded(value: object, name: str) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    encode = _ENCODERS.get(content_type(name)[0])
+    if encode is None:
+        raise TypeError(f"it has a value of type {type(value).__name__}")
+    return encode(value)
+
+
+def _is_file(name: str, feature: Feature) -> bool:
+    return isinstance(feature, compat.MEDIA) or extension_of(name) in FORMAT_OF
+
+
+def leaves_the_folder(key: str) -> bool:
+    """Whether a program that unpacks the record's members could put them outside the folder that it was given."""
+    return key.startswith("/") or ".." in key.split("/")[:-1]
+
+
+@dataclass
+class Layout:
+    """The members that rows have been written as. Each dict is by field, such as `caption.txt`."""
+
+    columns: dict[str, str] = field(default_factory=dict)
+    #: What the values of each field but media hold.
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    #: The features that values do not show: those of media and of class labels.
+    declared: dict[str, Feature] = field(default_factory=dict)
+
+    def fields_of(self, column: str) -> list[str]:
+        return [name for name, its_column in self.columns.items() if its_column == column]
+
+    def add(self, name: str, column: str, feature: Feature) -> None:
+        """Note that a column is written as the field `name`. Only media in several formats may have several fields."""
+        if name not in self.columns:
+            if not isinstance(column, str) or not column or "/" in column:
+                raise SchemaError("its name is no part of a file name, so rename it")
+            for sibling in self.fields_of(column):
+                if not (_is_file(name, feature) and _is_file(sibling, self.declared.get(sibling))):
+                    raise SchemaError(f"it is written as '{sibling}'")
+            # Other readers put the names of fields in lower case.
+            if namesake := next((other for other in self.columns if other.lower() == name.lower()), None):
+                raise SchemaError(f"another column is written as '{namesake}', so rename one")
+        if self.columns.setdefault(name, column) != column:
+            raise SchemaError(f"another column is written as '{name}', so rename one")
+        if feature is not None and self.declared.setdefault(name, feature) != feature:
+            raise SchemaError(f"it is both {self.declared[name]} and {feature}, so cast it to one")
+
+    def update(self, other: Layout) -> None:
+        """Take in what another rank or split has written."""
+        self.shapes = merge(self.shapes, other.shapes)
+        for name, column in other.columns.items():
+            try:
+                self.add(name, column, other.declared.get(name))
+            except SchemaError as error:
+                cause = f"One rank or split writes the column '{column}' as '{name}', but in another {error}."
+                raise SchemaError(printable(f"{cause} {_ONE_KIND}")) from None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"columns": self.columns, "shapes": self.shapes, "declared": datasets.Features(self.declared).to_dict()}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Layout:
+        return cls(saved["columns"], saved["shapes"], dict(datasets.Features.from_dict(saved["declared"])))
+
+    def mention_formats(self) -> None:
+        """Warn of each column of media that will not be read back as one column of the expected name."""
+        for column in dict.fromkeys(self.columns.values()):
+            names = self.fields_of(column)
+            if len(names) > 1 or not names[0].lower().startswith(column.lower()):
+                warn(f"The column '{column}' is read back as {names}, since each file is named for its format.")
+
+    def features(self) -> datasets.Features | None:
+        """Features that hold every written row. None if values are of mixed types, and `datasets` has no `Json`."""
+        if not compat.Json and any(map(holds_json_text, self.shapes.values())):
+            return None
+        features = {name: self.declared.get(name) or feature_of(self.shapes[name]) for name in self.columns}
+        return datasets.Features({**features, **dict.fromkeys(ORIGIN_COLUMNS, datasets.Value("string"))})
+
+
+def _flattened(column: str, value: Any, feature: Feature) -> Iterator[tuple[str, Any, Feature]]:
+    """A list or a dict that holds media gives a column for each item, such as `images.0` or `pair.left`."""
+    if isinstance(value, list) and (holds_media(feature) or any(map(is_media, value[:1]))):
+        for place, item in enumerate(value):
+            yield from _flattened(f"{column}.{place}", item, compat.element_of(feature))
+    elif isinstance(value, dict) and not isinstance(feature, compat.MEDIA) and holds_media(feature):
+        for key, item in value.items():
+            # Before datasets 4, a Sequence of a dict gave a dict of lists.
+            inner = feature.get(key) if isinstance(feature, dict) else compat.list_of(feature.feature.get(key))
+            yield from _flattened(f"{column}.{key}", item, inner)
+    elif value is not None:
+        yield column, value, feature
+
+
+def holds_media(feature: Feature) -> bool:
+    if isinstance(feature, dict):
+        return any(map(holds_media, feature.values()))
+    inner = compat.element_of(feature) or getattr(feature, "feature", None)
+    return isinstance(feature, compat.MEDIA) if inner is None else holds_media(inner)
+
+
+def _media_field(column: str, extension: str) -> str:
+    """For a PNG, the columns `png` and `jpg` give `png`, and `image` gives `image.png`."""
+    own, compressed = content_type(column)
+    if same_format(own, extension) and (not compressed or extension_of(column) in _COMPRESSORS):
+        return column
+    stem = column[: -len(own)] if own in FORMAT_OF and not compressed else f"{column}."
+    return stem + usual_spelling(extension)
+
+
 class RowEncoder:
     """A column keeps its name if that says how to read it (`jpg`, `left.png`, `json`), and else gets an extension.
 
     The column's first value decides: `caption` becomes `caption.txt`, and `embedding` becomes `embedding.npy`.
+    Only media goes by each value, since a file must have the extension of its format.
     """
 
     def __init__(self, features: datasets.Features | None) -> None:
-        self._features: dict[str, Any] = dict(features or {})
+        self._features: dict[str, Feature] = dict(features or {})
         self._once = Once()
-        #: The field that each column is written as.
-        self.fields: dict[str, str] = {}
-        #: What each field but media holds, over all rows so far.
-        self.shapes: dict[str, Shape] = {}
-
-    def _columns(self, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """A list of pictures or sounds gives a column for each: `images.0`, `images.1` and so on."""
-        for column, value in row.items():
-            element = compat.element_of(self._features.get(column)) if isinstance(value, list) else None
-            if isinstance(value, list) and (isinstance(element, compat.MEDIA) or any(map(is_media, value[:1]))):
-                for place, item in enumerate(value):
-                    self._features.setdefault(f"{column}.{place}", element)
-                    yield f"{column}.{place}", item
-            else:
-                yield column, value
+        self._first_fields: dict[str, str] = {}
+        self.layout = Layout()
 
     def record(self, row: Mapping[str, Any], key: str) -> Record:
         members = {}
-        for column, value in self._columns(row):
-            if column in ORIGIN_COLUMNS or value is None:
+        for name, whole in row.items():
+            if name in ORIGIN_COLUMNS:
                 continue
-            try:
-                data = self._encode(column, value)
-                self._note_shape(self.fields[column], data)
-            except (TypeError, ValueError, AttributeError, KeyError) as error:
-                member = f" as '{self.fields[column]}'" if column in self.fields else ""
-                raise SchemaError(
-                    printable(
-                        f"Record '{key}': cannot write the column '{column}'{member} ({error}). Give the column values "
-                        "of one kind, or end its name with an extension that holds them all, such as .json."
-                    )
-                ) from error
-            members[self.fields[column]] = data
+            for column, value, feature in _flattened(name, whole, self._features.get(name)):
+                try:
+                    member, data = self._member(column, value, feature)
+                except (TypeError, ValueError, AttributeError, KeyError) as error:
+                    known = f" as '{self._first_fields[column]}'" if column in self._first_fields else ""
+                    cause = f"Record '{key}': cannot write the column '{column}'{known} ({error})."
+                    raise SchemaError(printable(f"{cause} {_ONE_KIND}")) from error
+                members[member] = _COMPRESSORS[extension_of(member)](data) if content_type(member)[1] else data
         if not members:
             raise ShardSafeError(printable(f"Record '{key}' has no value, and a tar cannot hold that. Filter it out."))
         fields = tuple(members)
         return Record(self._safe_key(key, fields), fields, list(members.values()), 0, Shard(""))
 
     def _safe_key(self, key: str, fields: tuple[str, ...]) -> str:
-        folder, slash, name = key.rpartition("/")
-        safe = folder + slash + _UNSAFE_IN_KEY.sub(lambda match: f"%{ord(match[0]):02X}", name)
+        if leaves_the_folder(key):
+            raise ShardSafeError(
+                printable(
+                    f"The key '{key}' begins with / or holds ../, so its files would be unpacked outside the folder. "
+                    "Give the row a __key__ that is a plain relative path."
+                )
+            )
+        safe = _UNSAFE_IN_KEY.sub(lambda match: f"%{ord(match[0]):02X}", key)
         if safe != key:
             self._once.warn("key", f"A tar cannot hold keys such as '{key}', so it is '{safe}'. `join` takes both.")
         if "\0" in safe or is_note(safe, fields) or split_name(f"{safe}.{fields[0]}") != (safe, fields[0]):
             raise ShardSafeError(printable(f"Readers would pass over the key {key!r}. Give the row another __key__."))
         return safe
 
-    def _name(self, column: str, field: str) -> None:
-        if not isinstance(column, str) or not column or "/" in column:
-            raise ShardSafeError("its name is no part of a file name, so rename it")
-        field = column_of(field)
-        if field in self.fields.values():
-            raise ShardSafeError(f"another column is written as '{field}', so rename one")
-        self.fields[column] = field
-
-    def _encode(self, column: str, value: Any) -> bytes:
-        feature = self._features.get(column)
-        extension, compressed = content_type(self.fields.get(column, column))
-        file = None if extension in ("json", "jsn") else media_file(value, feature, extension)
-        if file:
-            if column not in self.fields:
-                named = extension in MEDIA_BY_EXTENSION and _fits(column, file.data)
-                self._name(column, column if named else f"{column}.{file.extension}")
-            value = file.data
-        elif (dtype := _number_type(feature)) and extension not in ("json", "jsn"):
-            if isinstance(value, list) and None in value:
-                raise ValueError("an array cannot hold None")
-            value = np.asarray(value, dtype) if isinstance(value, list) else value
-        if column not in self.fields:
-            self._name(column, column if _fits(column, value) else f"{column}.{_extension_for(value, feature)}")
-        field = self.fields[column]
-        extension, compressed = content_type(field)
-        if not isinstance(value, bytes):
-            if extension not in _ENCODERS:
-                raise TypeError(f"it has a value of type {type(value).__name__}")
-            value = _ENCODERS[extension](value)
-        return _COMPRESSORS[extension_of(field)](value) if compressed else bytes(value)
-
-    def _note_shape(self, field: str, data: bytes) -> None:
-        """Reads the member back, which also checks bytes that the caller has encoded."""
-        if content_type(field)[0] not in MEDIA_BY_EXTENSION:
-            decode = guarded(DECODERS.get(content_type(field)[0]), field, _LIMITS, by_content=False)
-            shape = shape_of(decode(data))
-            if field not in self.shapes or shape != self.shapes[field]:
-                self.shapes[field] = common_shape([self.shapes.get(field), shape])
-
-
-def card_features(
-    fields: Mapping[str, str], shapes: Mapping[str, Shape], given: datasets.Features | None
-) -> datasets.Features | None:
-    """Features that hold every written row. None if values are of mixed types, and `datasets` has no `Json`."""
-    if not compat.Json and any(map(holds_json_text, shapes.values())):
-        return None
-    features = {}
-    for column, field in fields.items():
-        feature = (given or {}).get(column)
-        if content_type(field)[0] == "raw" and not isinstance(feature, compat.MEDIA):
-            features[field] = datasets.Value("binary")  # `datasets` would take it for sound
-        elif field not in shapes:
-            kind = MEDIA_BY_EXTENSION[content_type(field)[0]]
-            # Stored bytes are written as they are, so a `mode` or a `sampling_rate` has to be applied again.
-            features[field] = replace(feature, decode=True) if feature and type(feature) is kind else kind()
+    def _member(self, column: str, value: Any, feature: Feature) -> tuple[str, bytes]:
+        """The field that holds the value, and its bytes before any compression."""
+        name = self._first_fields.get(column)
+        extension = content_type(name or column)[0]
+        is_json = extension in ("json", "jsn")
+        if not is_json and (file := media_file(value, feature, extension)):
+            name, data = _media_field(column, file.extension), file.data
+            # Stored bytes are written as they are, so the card must repeat a `mode` or a `sampling_rate`.
+            declared = replace(feature, decode=True) if isinstance(feature, compat.MEDIA) else file.kind and file.kind()
+        elif extension in FORMAT_OF:
+            raise TypeError(
+                f"a value of type {type(value).__name__} is no such file. Give its bytes, a PIL image, "
+                '{"array": ..., "sampling_rate": ...} or {"path": ..., "bytes": None}'
+            )
         else:
-            features[field] = feature if isinstance(feature, datasets.ClassLabel) else feature_of(shapes[field])
-    return datasets.Features({**features, **dict.fromkeys(ORIGIN_COLUMNS, datasets.Value("string"))})
+            if isinstance(value, list) and not is_json and (dtype := _number_type(feature)):
+                if None in value:
+                    raise ValueError("an array cannot hold None")
+                value = np.asarray(value, dtype)
+            name = name or (column if _fits(column, value) else f"{column}.{_extension_for(value, feature)}")
+            data = _encoded(value, name)
+            kind = kind_of(content_type(name)[0]) if content_type(name)[0] != "raw" else None  # seldom sound
+            declared = feature if isinstance(feature, datasets.ClassLabel) else kind and kind()
+        name = column_of(name)
+        self.layout.add(name, column, declared)
+        self._first_fields.setdefault(column, name)
+        if not isinstance(declared, compat.MEDIA):
+            self._note_shape(name, data)
+        return name, data
+
+    def _note_shape(self, name: str, data: bytes) -> None:
+        """Reads the member back, which also checks bytes that the caller has encoded."""
+        extension, shapes = content_type(name)[0], self.layout.shapes
+        shape = shape_of(guarded(DECODERS.get(extension), extension, _LIMITS, by_content=False)(data))
+        if name not in shapes or shape != shapes[name]:
+            shapes[name] = common_shape([shapes.get(name), shape])

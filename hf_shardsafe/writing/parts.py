@@ -18,13 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from hf_shardsafe.decode.inference import Shape
 from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.shard import Shard
-from hf_shardsafe.writing.members import RowEncoder
+from hf_shardsafe.writing.members import Layout, RowEncoder
 from hf_shardsafe.writing.output import OutputFolder
 from hf_shardsafe.writing.spool import Spool
 
@@ -44,9 +43,7 @@ class Part:
     spool: Spool
     marks: NDArray[np.void]
     sources: list[str]
-    #: The field of each column, and what each field holds.
-    fields: dict[str, str]
-    shapes: dict[str, Shape]
+    layout: Layout
     #: Whether any row had a `__key__` of its own.
     keyed: bool
 
@@ -81,19 +78,19 @@ class Part:
                 yield record
 
         spool = output.spool(records())
-        return cls(spool, np.frombuffer(marks, _MARK), list(sources), encoder.fields, encoder.shapes, keyed)
+        return cls(spool, np.frombuffer(marks, _MARK), list(sources), encoder.layout, keyed)
 
     def saved(self, work: Path) -> dict[str, Any]:
         """JSON from which another rank can load the part. It may see `work` at another path."""
         np.savez(f"{self.spool.path}.npz", edges=self.spool.edges, marks=self.marks)
-        described = {"sources": self.sources, "fields": self.fields, "shapes": self.shapes, "keyed": self.keyed}
-        return {"path": str(self.spool.path.relative_to(work)), **described}
+        path = str(self.spool.path.relative_to(work))
+        return {"path": path, "sources": self.sources, "layout": self.layout.to_json(), "keyed": self.keyed}
 
     @classmethod
-    def loaded(cls, work: Path, path: str, **described: Any) -> Part:
+    def loaded(cls, work: Path, path: str, sources: list[str], layout: dict[str, Any], keyed: bool) -> Part:
         with np.load(f"{work / path}.npz") as arrays:
             edges, marks = arrays["edges"], arrays["marks"]
-        return cls(Spool(work / path, edges, np.arange(len(marks))), marks, **described)
+        return cls(Spool(work / path, edges, np.arange(len(marks))), marks, sources, Layout.from_json(layout), keyed)
 
 
 def _key_of(row: object) -> str | None:
@@ -188,27 +185,21 @@ def _source_names(urls: Iterable[str]) -> dict[str, str]:
     depth = 1
     while len({tuple(path[-depth:]) for path in paths.values()}) < len(paths):
         depth += 1
-    return {url: "/".join(filter(None, path[-depth:])) for url, path in paths.items()}
+    return {url: "/".join(filter(None, path[-depth:])).replace("..", "%2E%2E") for url, path in paths.items()}
 
 
-def _rewritten(
-    part: Part, folders: Mapping[str, str], fields: Mapping[str, str], number: int, data: bytes
-) -> Iterator[bytes]:
+def _after_its_source(part: Part, folders: Mapping[str, str], number: int, data: bytes) -> Iterator[bytes]:
     record = _parsed(data)
-    folder = folders.get(part.sources[part.marks["source"][number]])
-    key = f"{folder}/{record.key}" if folder else record.key
-    return Tar().encode(record._replace(key=key, fields=tuple(fields[field] for field in record.fields)))
+    folder = folders[part.sources[part.marks["source"][number]]]
+    return Tar().encode(record._replace(key=f"{folder}/{record.key}" if folder else record.key))
 
 
-def unify_names(parts: Sequence[Part], fields: Mapping[str, str]) -> None:
-    """Have every part write its columns as `fields`, and put its shard's name before each key if keys repeat."""
+def make_keys_unique(parts: Sequence[Part]) -> None:
+    """If keys repeat across the shards that the rows came from, have every key written after its shard's name."""
     keys = np.concatenate([part.marks["key"][part.spool.kept] for part in parts])
     keys.sort()
-    folders = {}
     if repeats := np.count_nonzero(keys[1:] == keys[:-1]):
         folders = _source_names({source for part in parts for source in part.sources})
         logger.warning("%d keys repeat across shards, so each key is written after the name of its shard.", repeats)
-    for part in parts:
-        renamed = {field: fields[column] for column, field in part.fields.items()}
-        if folders or any(old != new for old, new in renamed.items()):
-            part.spool.rewrite = partial(_rewritten, part, folders, renamed)
+        for part in parts:
+            part.spool.rewrite = partial(_after_its_source, part, folders)

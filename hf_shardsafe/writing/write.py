@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,10 +12,10 @@ import datasets
 import pyarrow as pa
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.inference import Shape, merge
+from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT
-from hf_shardsafe.errors import JobError, SchemaError, ShardSafeError, printable
+from hf_shardsafe.errors import JobError, ShardSafeError, printable
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.hf.dataset.decoders import decoders_in, retargeted
@@ -24,12 +24,14 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import catalogs
 from hf_shardsafe.storage.shard import StorageConfig
+from hf_shardsafe.writing.media import KeepStoredMedia
 from hf_shardsafe.writing.meeting import Meeting
-from hf_shardsafe.writing.members import RowEncoder, card_features
+from hf_shardsafe.writing.members import Layout, RowEncoder, holds_media
 from hf_shardsafe.writing.output import OutputFolder, Written
-from hf_shardsafe.writing.parts import Part, drop_padding, unify_names
+from hf_shardsafe.writing.parts import Part, drop_padding, make_keys_unique
 from hf_shardsafe.writing.spool import ShardSizing
-from hf_shardsafe.writing.stored_media import KeepStoredMedia
+
+_TABLE_ROWS = 16
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -58,8 +60,8 @@ def write(
     """Write rows as even, indexed tar shards with a dataset card. The folder appears only when it is whole.
 
     A column keeps its name if that is an extension (`jpg`, `json`), and else gets one: `caption` is read back as
-    `caption.txt`. Media that no step changed keeps its stored bytes. `__key__` names a record; rows without one
-    are numbered.
+    `caption.txt`. Media that no step changed keeps its stored bytes, under the extension of their format. `__key__`
+    names a record; rows without one are numbered.
 
     Args:
         rows: A `Dataset`, a stream, a pandas or Arrow table, any iterable of dicts, or a dict of such splits.
@@ -96,10 +98,10 @@ def write(
 
 
 def _inputs(splits: Mapping[str, Rows], rank: int, world_size: int) -> dict[str, Input]:
-    return {_split_name(name): _input(rows, rank, world_size) for name, rows in splits.items()}
+    return {checked_split_name(name): _input(rows, rank, world_size) for name, rows in splits.items()}
 
 
-def _split_name(name: object) -> str:
+def checked_split_name(name: object) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*", str(name)) or str(name) == "all":
         raise ShardSafeError(printable(f"'{name}' cannot name a split. Use letters, digits and underscores."))
     return str(name)
@@ -119,18 +121,20 @@ def _input(rows: Any, rank: int, world_size: int) -> Input:
             return Input(rows)
         if not shown["output_all_columns"]:
             rows = rows.select_columns(shown["columns"])
-        features, rows = rows.features, rows.with_format(None)
-        for column, feature in features.items():
-            if isinstance(feature, compat.MEDIA):
-                rows = rows.cast_column(column, replace(feature, decode=False))
-            elif isinstance(element := compat.element_of(feature), compat.MEDIA):
-                rows = rows.cast_column(column, compat.list_of(replace(element, decode=False)))
-        return Input(rows, features)
+        return Input(_undecoded_rows(rows), rows.features)
     if isinstance(rows, datasets.IterableDataset):
         rows = rows.with_format(None)
-        has_media = any(isinstance(feature, compat.MEDIA) for feature in (rows.features or {}).values())
-        return Input(rows.decode(False) if has_media else rows, rows.features)
+        return Input(rows.decode(False) if holds_media(rows.features) else rows, rows.features)
     return Input(rows)
+
+
+def _undecoded_rows(dataset: datasets.Dataset) -> Iterator[dict[str, Any]]:
+    def undecoded(feature: Feature) -> Feature:
+        return replace(feature, decode=False) if isinstance(feature, compat.MEDIA) else feature
+
+    features = datasets.Features(compat.visit_features(dict(dataset.features), undecoded))
+    for table in dataset.with_format("arrow").iter(_TABLE_ROWS):
+        yield from map(features.decode_example, table.to_pylist())
 
 
 def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input:
@@ -142,7 +146,7 @@ def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input
     if world_size > 1 and spec.whole_split == UNSPLIT:
         spec = spec.split_again(rank, world_size)
         divided = f"{spec.node.signature()} of {[catalog.identity for catalog in catalogs(spec.node)]}"
-    keep = KeepStoredMedia(skips=any(decoder.skips for decoder in decoders_in(spec.node)))
+    keep = KeepStoredMedia(stream.features or {}, skips=any(decoder.skips for decoder in decoders_in(spec.node)))
     # Arrays stay arrays, as for tensors. Making lists of them only costs time.
     stream = stream.derived(spec, mapped(retargeted(spec.node, "tensors"), keep))
     return Input(stream, stream.features, divided)
@@ -176,31 +180,14 @@ def _write_together(inputs: Mapping[str, Input], output: OutputFolder, meeting: 
     return written
 
 
-def _common_fields(parts: Sequence[Part]) -> tuple[dict[str, str], dict[str, Shape]]:
-    """Each column's field, and what the fields hold. Parts may differ only in the extension of media."""
-    fields: dict[str, str] = {}
-    shapes: dict[str, Shape] = {}
-    for part in parts:
-        shapes = merge(shapes, part.shapes)
-        for column, field in part.fields.items():
-            first = fields.setdefault(column, field)
-            if first != field and (first in shapes or field in shapes):
-                raise SchemaError(
-                    printable(
-                        f"The column '{column}' is written as '{first}' by one rank or split, and as '{field}' by "
-                        "another. Give it values of one kind, or end its name with an extension such as .json."
-                    )
-                )
-    return fields, shapes
-
-
 def _assemble(inputs: Mapping[str, Input], by_rank: Sequence[Mapping[str, Part]], output: OutputFolder) -> Written:
-    fields, shapes = _common_fields([part for parts in by_rank for part in parts.values()])
-    given: dict[str, Any] = {}
+    layout = Layout()
     for name, one in inputs.items():
-        given.update(one.features or {})
         parts = [of_rank[name] for of_rank in by_rank]
+        for part in parts:
+            layout.update(part.layout)
         drop_padding(parts, may_be_padded=len(parts) > 1 and not one.divided)
-        unify_names(parts, fields)
+        make_keys_unique(parts)
         output.add_split(name, [part.spool for part in parts])
-    return output.finish(card_features(fields, shapes, given), with_metadata=True)
+    layout.mention_formats()
+    return output.finish(layout.features(), with_metadata=True)

@@ -13,7 +13,7 @@ from support.shards import load, numbers
 from support.written import loaded
 
 import hf_shardsafe
-from hf_shardsafe import ShardSafeError, write
+from hf_shardsafe import ShardSafeError, ShardSafeWarning, write
 from hf_shardsafe.distributed import job
 from hf_shardsafe.writing.meeting import Meeting
 
@@ -72,6 +72,15 @@ def test_padding_is_kept_once(tmp_path, on_ranks, parts, kept):
 def test_other_repeats_are_refused_on_every_rank(tmp_path, on_ranks, parts, words):
     errors = on_ranks(2, lambda rank: write(parts[rank], tmp_path / "out"))
     assert all(isinstance(error, ShardSafeError) and words in str(error) for error in errors), errors
+
+
+def test_ranks_may_differ_in_the_format_of_media_but_not_in_the_kind_of_values(tmp_path, on_ranks):
+    files = [{"bytes": b"", "path": path} for path in ("a.png", "b.jpg")]
+    with pytest.warns(ShardSafeWarning, match="read back as"):
+        on_ranks(2, lambda rank: write([{"image": files[rank]}], tmp_path / "formats"))
+    assert loaded(tmp_path / "formats").features.keys() == {"image.png", "image.jpg", "__key__", "__url__"}
+    errors = on_ranks(2, lambda rank: write([{"a": ["text", 1][rank]}], tmp_path / "kinds"))
+    assert all("values of one kind" in str(error) for error in errors)
 
 
 def test_a_stream_that_write_splits_has_no_padding(tmp_path, on_ranks, uneven):

@@ -103,10 +103,73 @@ def test_arrays_keep_their_type(tmp_path, dtype, steps):
     assert members(tmp_path / "out").items() >= members(tmp_path / "in").items()
 
 
-def test_the_card_keeps_a_mode(tmp_path):
-    dataset = load(write_shards(tmp_path / "in", [1], members=photos))
-    write(dataset.cast_column("jpg", datasets.Image(mode="L")), tmp_path / "out")
-    assert next(iter(loaded(tmp_path / "out")))["jpg"].mode == "L"
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda ds: ds,
+        lambda ds: ds.map(lambda row: {"cls": 0}),
+        lambda ds: ds.map(lambda row: {"n": row["jpg"].width}),
+        iter,
+    ],
+    ids=["declared", "unread", "read", "rows"],
+)
+def test_a_cast_of_pictures_is_kept(tmp_path, steps, mode):
+    dataset = load(write_shards(tmp_path / "in", [1], members=photos)).cast_column("jpg", datasets.Image(mode=mode))
+    write(steps(dataset), tmp_path / "out")
+    assert next(iter(loaded(tmp_path / "out")))["jpg"].mode == mode
+    assert mode == "L" or members(tmp_path / "out")["0000.jpg"] == jpeg(0)
+
+
+@pytest.mark.filterwarnings("ignore:The column")
+@pytest.mark.parametrize(
+    ("column", "value", "name", "kind"),
+    [
+        ("jpeg", Image.new("RGB", (2, 2)), "jpeg", "JPEG"),
+        ("left.jpg", Image.new("RGBA", (2, 2)), "left.png", "PNG"),
+        ("webp", Image.new("RGB", (2, 2)), "webp", "WEBP"),
+        ("tif", Image.new("L", (2, 2)), "tif", "TIFF"),
+        ("png", Image.new("F", (2, 2)), "tiff", "TIFF"),
+        ("rgb", Image.new("RGB", (2, 2)), "rgb.png", "PNG"),
+        ("png", jpeg(0), "jpg", "JPEG"),
+        ("image", {"bytes": jpeg(0, "gif"), "path": None}, "image.gif", "GIF"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_picture_is_named_for_its_format(tmp_path, column, value, name, kind):
+    write([{"__key__": "a", column: value}], tmp_path / "out")
+    assert list(members(tmp_path / "out")) == [f"a.{name}"]
+    assert next(iter(loaded(tmp_path / "out")))[name].format == kind
+
+
+def test_a_picture_opened_from_memory_keeps_its_bytes(tmp_path):
+    write([{"jpg": Image.open(io.BytesIO(jpeg(0)))}], tmp_path / "out")
+    assert list(members(tmp_path / "out").values()) == [jpeg(0)]
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_pictures_inside_dicts_become_members(tmp_path, decode):
+    (tmp_path / "a.jpg").write_bytes(jpeg(0))
+    turn = {"image": datasets.Image(decode=decode), "n": datasets.Value("int64")}
+    features = datasets.Features({"pair": turn, "turns": [turn]})
+    value = {"image": str(tmp_path / "a.jpg"), "n": 1}
+    write(datasets.Dataset.from_dict({"pair": [value], "turns": [[value]]}, features=features), tmp_path / "out")
+    found = {name.partition(".")[2]: data for name, data in members(tmp_path / "out").items()}
+    assert found == {
+        "pair.image.jpg": jpeg(0),
+        "pair.n.json": b"1",
+        "turns.0.image.jpg": jpeg(0),
+        "turns.0.n.json": b"1",
+    }
+
+
+def test_splits_must_agree_on_their_classes(tmp_path):
+    def labelled(*names):
+        features = datasets.Features({"cls": datasets.ClassLabel(names=list(names))})
+        return datasets.Dataset.from_dict({"cls": [0]}, features=features)
+
+    with pytest.raises(ShardSafeError, match="cast it to one"):
+        write({"train": labelled("cat", "dog"), "test": labelled("dog")}, tmp_path / "out")
 
 
 def test_a_picture_changed_in_place_is_encoded_again(tmp_path):
@@ -131,9 +194,10 @@ def test_a_dataset_keeps_its_files_labels_and_number_types(tmp_path, form):
         "stream": table.to_iterable_dataset(),
         "opened": [{"image": Image.open(p)} for p in paths],
     }
-    write(rows[form], tmp_path / "out")
+    with pytest.warns(ShardSafeWarning, match=r"'image' is read back as \['image.jpg', 'image.png'\]"):
+        write(rows[form], tmp_path / "out")
     found = members(tmp_path / "out")
-    assert [found[f"00000000{n}.image.jpg"] for n in range(2)] == [path.read_bytes() for path in paths]
+    assert [found["000000000.image.jpg"], found["000000001.image.png"]] == [path.read_bytes() for path in paths]
     if form != "opened":
         assert loaded(tmp_path / "out").features["label.cls"].names == ["cat", "dog"]
         assert np.load(io.BytesIO(found["000000001.vector.npy"])).dtype == np.float32
@@ -216,6 +280,13 @@ def test_the_working_directory_is_filled_in_place(tmp_path, monkeypatch):
         ([{"json": b"{"}], "cannot write the column 'json'"),
         ([{"x": object()}], "type object"),
         ([{"a": "x", "a.txt": "y"}], "another column"),
+        ([{"Caption": "x", "caption": "y"}], "another column"),
+        ([{"jpg": np.zeros((2, 2), np.uint8)}], "no such file"),
+        ([{"wav": "clip.wav"}], "no such file"),
+        ([{"a": "x"}, {"a": Image.new("L", (1, 1))}], "one kind"),
+        ([{"a": Image.new("L", (1, 1))}, {"a": "x"}], "one kind"),
+        ([{"__key__": "/data/a", "cls": 1}], "outside the folder"),
+        ([{"__key__": "a/../../b", "cls": 1}], "outside the folder"),
         ([{"a/b": 1}], "rename"),
         ([{"__key__": ["a", "b"], "cls": [1, 2]}], "not batches"),
         ([{"__key__": "README", "txt": "x"}], "pass over"),
