@@ -12,7 +12,7 @@ from hf_shardsafe.cli.checking import RecordChecker
 from hf_shardsafe.cli.output import described, output_folder, summary
 from hf_shardsafe.cli.source import chosen_splits, open_builder, unexpected
 from hf_shardsafe.cli.unsorted import gathered
-from hf_shardsafe.errors import ShardError, ShardSafeError, warn
+from hf_shardsafe.errors import Once, ShardError, ShardSafeError, warn
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.index.catalog import Catalog
@@ -20,6 +20,7 @@ from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.writing.members import leaves_the_folder
 from hf_shardsafe.writing.output import MergedRecordsError
 
 
@@ -32,6 +33,7 @@ class _Input:
     checker: RecordChecker | None
     prefix_keys: bool
     skipped: list[ShardError] = field(default_factory=list)
+    once: Once = field(default_factory=Once)
 
     def __post_init__(self) -> None:
         self.survey = LayoutSurvey(self.catalog.parsing.key_split)
@@ -64,18 +66,28 @@ class _Input:
                     self.survey.add(record)
                     if self.checker and (problem := self.checker.problem(record)):
                         self._skip(problem)
-                    elif self.prefix_keys:
-                        yield record._replace(key=f"{number:06d}/{record.key}")
                     else:
-                        yield record
+                        yield record._replace(key=self._key(record.key, number))
+
+    def _key(self, key: str, number: int) -> str:
+        if leaves_the_folder(key):
+            inside = "/".join(name for name in key.split("/") if name not in ("", ".."))
+            self.once.warn("key", f"Keys such as '{key}' would be unpacked outside the folder, so it is '{inside}'.")
+            key = inside
+        return f"{number:06d}/{key}" if self.prefix_keys else key
 
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error=arguments.on_error)
     resolver = builder.resolver
     output = output_folder(arguments, resolver.shard_format, resolver.storage)
-    output.path.mkdir(parents=True, exist_ok=True)
     decode = builder.settled(builder.splits())
+    if not arguments.split and (left_out := [one for one in builder.findings if one.kind == "left_out"]):
+        raise ShardSafeError(
+            f"{left_out[0]} The output would lack their records, so nothing was written. Rename or move them, "
+            "name the shards with a pattern such as 'data/*.tar', or choose one split with --split."
+        )
+    output.path.mkdir(parents=True, exist_ok=True)
     checker = RecordChecker(decode) if arguments.on_error == "skip" else None
     key_split = resolver.parsing.key_split
     skipped: list[str] = []

@@ -5,6 +5,7 @@ import pytest
 from support.launch import python
 from support.shard_cases import basic, pack, picture
 from support.shards import by_rank, flat, load, numbers, write_shards
+from support.written import members
 
 import hf_shardsafe
 from hf_shardsafe.formats.base import Record
@@ -132,6 +133,22 @@ def test_repack_keeps_splits_of_any_name(tmp_path, command):
     command("repack", tmp_path / "in", tmp_path / "out")
     splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
     assert {name: numbers(split) for name, split in splits.items()} == {"test_clean": [0], "test_other": [1]}
+
+
+def test_repack_leaves_no_tar_out_unasked(tmp_path, command):
+    (tmp_path / "in").mkdir()
+    for name in ("train-0", "extra"):
+        (tmp_path / "in" / f"{name}.tar").write_bytes(pack([(f"{name}.cls", b"1")]))
+    assert "extra.tar" in command("repack", tmp_path / "in", tmp_path / "out", status=2)
+    assert not (tmp_path / "out").exists()
+    assert command("repack", tmp_path / "in" / "*.tar", tmp_path / "all", "--json")["records"] == {"train": 2}
+    assert command("repack", tmp_path / "in", tmp_path / "one", "--split", "train", "--json")["records"] == {"train": 1}
+
+
+def test_repack_keeps_members_inside_the_folder(tmp_path, command):
+    (tmp_path / "a.tar").write_bytes(pack([("/data/a.cls", b"1"), ("../b.cls", b"2")]))
+    assert "outside the folder" in command("repack", tmp_path / "a.tar", tmp_path / "out")
+    assert members(tmp_path / "out") == {"data/a.cls": b"1", "b.cls": b"2"}
 
 
 def test_inspect_shows_100_percent_only_for_all(tmp_path, command):
