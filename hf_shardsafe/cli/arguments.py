@@ -116,6 +116,11 @@ def _pack(parser: ArgumentParser) -> None:
     add("source", metavar="FOLDER", help="files in class folders, with a metadata.csv, or with captions of one name")
     _add_output(parser)
     add("--key-split", choices=["first", "last"], default="last", help="first: a.mask.png belongs to a.jpg")
+    add("--encoding", metavar="NAME", help="of a metadata file that is not UTF-8, such as windows-1252")
+    add("--exclude", action="append", default=[], metavar="PATTERN", help="leave out such files and folders")
+    add("--skip-unmatched", action="store_true", help="leave out the files that belong to no record")
+    add("--split", metavar="NAME", help="put all files into this split, whatever their folders are named")
+    add("--labels", choices=["name", "path", "none"], help="what names a class: its folder's name, or its whole path")
     add("--push", metavar="REPO", help="also upload to this Hub repo, which is created as private if it is new")
 
 

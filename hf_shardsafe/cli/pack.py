@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from argparse import Namespace
 from collections.abc import Collection
+from dataclasses import fields
 from pathlib import Path
 
 import datasets
@@ -19,7 +20,7 @@ from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.index.manifest import FOLDER
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.writing.loose_files import loose_files
+from hf_shardsafe.writing.loose_files import PackOptions, loose_files
 from hf_shardsafe.writing.write import write_alone
 
 _CARD = "README.md"
@@ -59,7 +60,8 @@ def run(arguments: Namespace) -> Report:
     card = read_card(f"hf://datasets/{repo.name}", Lister(storage), storage) if repo and present else ""
     if repo and present and not arguments.overwrite:
         _check_vacant(repo, present, card)
-    inputs = loose_files(source, arguments.key_split)
+    options = PackOptions(**{flag.name: getattr(arguments, flag.name) for flag in fields(PackOptions)})
+    inputs = loose_files(source, options)
     if repo and present is None:  # before the packing, so that a missing right costs no time
         repo.create_private()
     with output:

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from support.shard_cases import picture
 from support.shards import unregistered
+from support.written import members
 
 import hf_shardsafe
 
@@ -42,13 +43,93 @@ def test_a_class_may_be_named_train(tmp_path, command):
     assert rows(tmp_path / "out", "cls") == [("bus/a", 0), ("train/a", 1)]
 
 
-def test_namesakes_form_a_record_and_formats_share_a_column(tmp_path, command):
+def test_namesakes_form_a_record_and_files_keep_their_format(tmp_path, command):
     buffer = io.BytesIO()
     Image.new("RGB", (4, 4)).save(buffer, "jpeg")
-    files = {"a.png": picture(0), "a.txt": "first", "b.PNG": picture(1), "c.jpeg": buffer.getvalue(), "list.txt": ""}
-    assert "left out, such as ['list.txt']" in command("pack", make(tmp_path / "in", files), tmp_path / "out")
-    found = [(key, png["bytes"], txt) for key, png, txt in rows(tmp_path / "out", "png", "txt")]
-    assert found == [("a", picture(0), "first"), ("b", picture(1), None), ("c", buffer.getvalue(), None)]
+    jpeg = buffer.getvalue()
+    files = {"a.jpg": jpeg, "a.txt": "first", "b.JPG": jpeg, "c.jpeg": jpeg, "d.png": picture(0)}
+    assert "1 record(s) have 'png' in place of 'jpg'" in command("pack", make(tmp_path / "in", files), tmp_path / "out")
+    expected = {"a.jpg": jpeg, "a.txt": b"first", "b.jpg": jpeg, "c.jpg": jpeg, "d.png": picture(0)}
+    assert members(tmp_path / "out") == expected
+
+
+def pictures(*names):
+    return {name: picture(number) for number, name in enumerate(names)}
+
+
+def labels(folder, split="train"):
+    names = hf_shardsafe.load_dataset(str(folder), split=split, streaming=True).features["cls"].names
+    return [names[number] for _, number in rows(folder, "cls", split=split)]
+
+
+def test_names_of_notes_may_be_classes_and_records(tmp_path, command):
+    classes = ["__background__", "license", "readme", "test_tube"]
+    files = pictures(*(f"{name}/license.png" for name in classes)) | {"readme/license.txt": "a caption"}
+    command("pack", make(tmp_path / "in", files | {"README.md": "", "LICENSE": "", ".git/a.png": ""}), tmp_path / "out")
+    assert labels(tmp_path / "out") == classes
+    assert set(members(tmp_path / "out").values()) >= {b"a caption", *map(picture, range(4))}
+
+
+@pytest.mark.parametrize(
+    ("files", "named", "flags", "records"),
+    [
+        (pictures("a.png") | {"a.caption.txt": ""}, "a.caption.txt", ["--key-split", "first"], {"train": 1}),
+        (
+            pictures("images/a.png") | {"labels/a.txt": "", "classes.txt": ""},
+            "labels/a.txt",
+            ["--skip-unmatched"],
+            {"train": 1},
+        ),
+        (pictures("a.png", "b"), "['b']", ["--exclude", "b"], {"train": 1}),
+        (
+            pictures("train/a.png", "test/b.png") | {"train/metadata.csv": "file_name\na.png"},
+            "test/b.png",
+            ["--exclude", "test/"],
+            {"train": 1},
+        ),
+        (
+            pictures("train/a.png", "test/a.png", "other/a.png"),
+            "'test'",
+            ["--exclude", "other"],
+            {"train": 1, "test": 1},
+        ),
+        (pictures("a.png", "val/a.png"), "'val'", ["--split", "all_of_it"], {"all_of_it": 2}),
+        (pictures("train2017/a.png", "val2017/a.png", "x/a.png"), "'val2017'", ["--split", "train"], {"train": 3}),
+        (
+            pictures("a.png") | {"metadata.csv": "file_name,v\na.png,ж".encode("cp1251")},
+            "--encoding",
+            ["--encoding", "cp1251"],
+            {"train": 1},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_doubtful_folder_is_refused_until_a_flag_settles_it(tmp_path, command, files, named, flags, records):
+    source = make(tmp_path / "in", files)
+    refusal = command("pack", source, tmp_path / "out", status=2)
+    assert named in refusal
+    assert flags[0] in refusal
+    assert command("pack", source, tmp_path / "out", "--json", *flags)["records"] == records
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["training_data/{split}/{name}", "train_test/{split}/{name}", "{name}/{split}", "{split}2017/images/{name}"],
+)
+def test_splits_and_classes_are_found_at_any_depth(tmp_path, command, layout):
+    folders = [layout.format(split=split, name=name) for split, name in [("train", "cat"), ("test", "dog")]]
+    command("pack", make(tmp_path / "in", pictures(*(f"{folder}/a.png" for folder in folders))), tmp_path / "out")
+    assert (labels(tmp_path / "out"), labels(tmp_path / "out", "test")) == (["cat"], ["dog"])
+
+
+def test_folders_of_one_name_are_one_class_only_if_asked(tmp_path, command):
+    source = make(tmp_path / "in", pictures("animals/cat/a.png", "animals/jaguar/a.png", "cars/jaguar/a.png"))
+    assert "'animals/jaguar' and 'cars/jaguar'" in command("pack", source, tmp_path / "out", status=2)
+    for naming in ("name", "path", "none"):
+        command("pack", source, tmp_path / naming, "--labels", naming)
+    assert labels(tmp_path / "name") == ["cat", "jaguar", "jaguar"]
+    assert labels(tmp_path / "path") == ["animals/cat", "animals/jaguar", "cars/jaguar"]
+    assert not any(name.endswith(".cls") for name in members(tmp_path / "none"))
 
 
 def test_the_first_dot_keeps_masks_with_their_pictures(tmp_path, command):
@@ -71,7 +152,7 @@ def test_the_first_dot_keeps_masks_with_their_pictures(tmp_path, command):
 )
 def test_metadata_gives_a_record_for_each_row(tmp_path, command, name, content):
     files = {"test/sub/a.png": picture(0), "test/b.png": picture(1), "test/c.png": picture(2), f"test/{name}": content}
-    assert "['test/c.png']" in command("pack", make(tmp_path / "in", files), tmp_path / "out")
+    assert "['test/c.png']" in command("pack", make(tmp_path / "in", files), tmp_path / "out", "--skip-unmatched")
     assert [(key, png["bytes"], json) for key, png, json in rows(tmp_path / "out", "png", "json", split="test")] == [
         ("test/b", picture(1), {"text": "é", "n": 1.5}),
         ("test/sub/a", picture(0), {"text": "x", "n": 2}),
