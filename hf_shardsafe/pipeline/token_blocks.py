@@ -31,6 +31,8 @@ class TokenBlocks(OneInput):
     block_size: int
     tokens: Callable[[Record], NDArray[np.integer]]
     dtype: str
+    #: The option of `load_dataset`, for a later `map` that skips failures.
+    max_error_rate: float | None = None
     _shard_ends: list[Integers] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:

@@ -30,6 +30,7 @@ from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import LoneReaderOnly, mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 from hf_shardsafe.reader.context import reading
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ def _rows_per_call(batched: bool, batch_size: int | None) -> int | None:
 
 
 def _max_error_rate(node: Node) -> float | None:
-    rates = [decoder.max_error_rate for decoder in decoders_in(node) if decoder.max_error_rate is not None]
-    return min(rates, default=None)
+    rates = [decoder.max_error_rate for decoder in decoders_in(node)]
+    rates += [step.max_error_rate for step in node.walk() if isinstance(step, TokenBlocks)]
+    return min((rate for rate in rates if rate is not None), default=None)
 
 
 class RowMethods(Iteration):

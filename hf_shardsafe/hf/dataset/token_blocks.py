@@ -90,7 +90,7 @@ def token_blocks(dataset: Any, column: str, block_size: int) -> StreamingDataset
     measure = Measure(f"tokens {column}", tokens.wanted, tokens.count)
     catalog = replace(catalogs(node)[0], known=IndexInfo("offsets"), measure=measure, once=Once())
     source = IndexedShards(catalog, replace(catalog.parsing, wanted=tokens.wanted))
-    blocks: Node = TokenBlocks(source, column, int(block_size), tokens, element.dtype)
+    blocks: Node = TokenBlocks(source, column, int(block_size), tokens, element.dtype, decode.max_error_rate)
     for shuffle in node.shuffles():
         blocks = shuffled(blocks, shuffle)
     spec = replace(spec.with_features(features), asked_remainder=spec.asked_remainder or "drop", share_scan=True)
