@@ -21,7 +21,7 @@ _INT64, _UINT64, _FLOAT64 = "int64", "uint64", "float64"
 #: Integers that fit both int64 and uint64.
 _NATURAL = "natural"
 #: Stands before the shape of integers that a float would round.
-_LONG = "long "
+LONG = "long "
 #: Nothing but NaN, which is a float among numbers, and pandas' missing value among anything else.
 _NAN = "nan"
 
@@ -57,7 +57,7 @@ def _integer_shape(value: int) -> str:
     if not -(2**63) <= value < 2**64:
         return MIXED
     shape = _INT64 if value < 0 else _NATURAL if value < 2**63 else _UINT64
-    return _LONG + shape if abs(value) > 2**53 else shape
+    return LONG + shape if abs(value) > 2**53 else shape
 
 
 def _array_shape(array: np.ndarray[Any, Any] | np.generic) -> Shape:
@@ -76,7 +76,7 @@ def _dtype_name(kind: pa.DataType) -> str:
 
 
 def _is_number(shape: Shape) -> bool:
-    return isinstance(shape, str) and shape.startswith(("int", "uint", "float", _NATURAL, _LONG))
+    return isinstance(shape, str) and shape.startswith(("int", "uint", "float", _NATURAL, LONG))
 
 
 def merge(one: Shape, other: Shape) -> Shape:
@@ -94,9 +94,9 @@ def merge(one: Shape, other: Shape) -> Shape:
 
 
 def _merge_numbers(one: str, other: str) -> Shape:
-    if one.startswith(_LONG) or other.startswith(_LONG):
-        common = merge(one.removeprefix(_LONG), other.removeprefix(_LONG))
-        return MIXED if common == MIXED or common.startswith("float") else _LONG + common
+    if one.startswith(LONG) or other.startswith(LONG):
+        common = merge(one.removeprefix(LONG), other.removeprefix(LONG))
+        return MIXED if common == MIXED or common.startswith("float") else LONG + common
     if _NATURAL in (one, other):
         rest = other if one == _NATURAL else one
         return rest if rest == _UINT64 else merge(_INT64, rest)
@@ -114,6 +114,6 @@ def to_feature(shape: Shape) -> Feature:
     if shape == MIXED:
         return compat.Json() if compat.Json else datasets.Value("string")
     if shape is None or isinstance(shape, str):
-        shape = shape and shape.removeprefix(_LONG)
+        shape = shape and shape.removeprefix(LONG)
         return datasets.Value({None: "null", _NATURAL: _INT64, _NAN: _FLOAT64}.get(shape, shape))
     return shape

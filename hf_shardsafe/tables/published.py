@@ -7,28 +7,38 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from hf_shardsafe.decode.inference import Shape
 from hf_shardsafe.errors import MissingFileError, StaleIndexError, StorageError, printable, redact
 from hf_shardsafe.formats.base import ParseOptions
+from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.index.entry import checksum_keys
+from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.storage.failures import RefusedError
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
 from hf_shardsafe.tables.files import open_parquet, version_of
-from hf_shardsafe.tables.values import common_columns, reshaped, stored_type
+from hf_shardsafe.tables.values import common_columns, reshaped, stored_shape, stored_type
 
 METADATA = "metadata.parquet"
 _VERSION = 1
+_NAMES = ("__key__", "__url__")
 _GROUP_ROWS = 1 << 17
 _GROUP_BYTES = 32 << 20
 _HASHED_AT_ONCE = 4 << 20
+_INDEX_READ_AHEAD = 4 << 20
+#: Marks a key that is not UTF-8, and so is spelled otherwise in the table than in the index.
+_ESCAPE = "\\x"
 _SHA256 = "sha256:"
 
 
@@ -93,7 +103,7 @@ def write_table(
         "version": _VERSION,
         "rules": reading_rules(parsing),
         "unusual": unusual,
-        "shapes": shapes,
+        "shapes": stored_shape(shapes),
         "shards": [asdict(listed) for listed, _ in shards],
     }
     types = {"__key__": pa.string(), "__url__": pa.string(), **{name: stored_type(s) for name, s in shapes.items()}}
@@ -125,6 +135,23 @@ def _in_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(waiting)
 
 
+def indexed_checksums(session: Session, catalog: Catalog, numbers: Sequence[int]) -> Iterator[NDArray[np.uint32]]:
+    """For each of these shards, the checksums that the index has of its keys. Neighbours share a request."""
+    offsets, entries = Offsets(catalog, session), [catalog.entry(session, number) for number in numbers]
+    ends = {entry.pages: entry.base + entry.page_bytes for entry in sorted(entries, key=lambda entry: entry.base)}
+    pack, start, data = None, 0, b""
+    for number, entry in zip(numbers, entries, strict=True):
+        try:
+            if entry.pages != pack or not start <= entry.base <= start + len(data) - entry.page_bytes:
+                ahead = 0 if entry.restart_points else min(_INDEX_READ_AHEAD, ends[entry.pages] - entry.base)
+                pack, start, data = entry.pages, entry.base, offsets.stored(entry, 0, max(entry.page_bytes, ahead))
+            fetched = replace(entry, pages=data[entry.base - start : entry.base - start + entry.page_bytes])
+            pages = [offsets.read_page(fetched, page) for page in range(len(entry.page_ends))]
+        except ValueError:  # the reader's own way mends a damaged index, or raises
+            pages = list(offsets.locate_all(number, 0, entry.records))
+        yield np.concatenate([np.empty(0, np.uint32), *(page.key_checksums for page in pages)])
+
+
 class PublishedTable:
     """Raises StaleIndexError, with the cause alone, for a file that cannot be used."""
 
@@ -144,13 +171,13 @@ class PublishedTable:
             footer = self._parquet.metadata
             sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
             self._group_edges = list(accumulate(sizes, initial=0))
-            if sum(counts) != footer.num_rows:
-                raise ValueError("the rows are not those of its shards")
+            if sum(counts) != footer.num_rows or not {*_NAMES, *self.shapes} <= {*self._parquet.schema_arrow.names}:
+                raise ValueError("its rows or columns are not those that the footer lists")
         except (StaleIndexError, StorageError):
             raise
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             raise StaleIndexError("it is cut or corrupt") from None
-        self._latest: tuple[int, pa.Table] | None = None
+        self._latest: tuple[tuple[int, Sequence[str]], pa.Table] | None = None
 
     @classmethod
     def at(cls, session: Session, storage: StorageConfig, file: Shard, *, keys_only: bool) -> PublishedTable | None:
@@ -170,10 +197,10 @@ class PublishedTable:
         names = ("/".join([*parts[depth:], shard.name]) for depth in range(len(parts) + 1))
         return next((self.shards[name] for name in names if name in self.shards), None)
 
-    def rows_of(self, listed: ListedShard) -> list[Rows]:
+    def rows_of(self, listed: ListedShard) -> list[_GroupRows]:
         start = self._first_rows[listed.name]
         stop, edges = start + listed.records, self._group_edges
-        parts: list[Rows] = []
+        parts = []
         while start < stop:
             group = bisect_right(edges, start) - 1
             end = min(stop, edges[group + 1])
@@ -181,16 +208,35 @@ class PublishedTable:
             start = end
         return parts
 
-    def group(self, number: int) -> pa.Table:
-        if self._latest is None or self._latest[0] != number:
+    def is_in_order(self, listed: ListedShard, checksums: NDArray[np.uint32] | None = None) -> bool:
+        """Whether a shard's rows lie where the footer says, and their keys have the `checksums` of its index.
+
+        A table that was sorted and saved again keeps its footer.
+        """
+        first = 0
+        for part in self.rows_of(listed):
+            rows = self.group(part.group, _NAMES).slice(part.start, part.records)
+            if not pc.all(pc.equal(rows["__url__"], listed.name)).as_py():
+                return False
+            if checksums is not None:
+                keys = rows["__key__"].fill_null(_ESCAPE).to_numpy().tolist()
+                differing = np.flatnonzero(checksum_keys(keys) != checksums[first : first + len(keys)])
+                if not all(_ESCAPE in keys[row] for row in differing):
+                    return False
+            first += part.records
+        return True
+
+    def group(self, number: int, columns: Sequence[str]) -> pa.Table:
+        """Some columns of a row group. The latest is kept, since a group holds the rows of many shards."""
+        if self._latest is None or self._latest[0] != (number, columns):
             try:
-                table = self._parquet.read_row_group(number, ["__key__", *self.shapes], use_threads=False)
+                table = self._parquet.read_row_group(number, columns, use_threads=False)
             except StorageError:
                 raise
             except (pa.ArrowException, OSError):
                 fix = "Run `hf-shardsafe index --metadata --force`, or remove the file."
                 raise StaleIndexError(printable(redact(f"{self.url} is corrupt. {fix}"))) from None
-            self._latest = number, table
+            self._latest = (number, columns), table
         return self._latest[1]
 
 
@@ -205,4 +251,4 @@ class _GroupRows(NamedTuple):
         return self.table.shapes
 
     def read(self) -> pa.Table:
-        return self.table.group(self.group).slice(self.start, self.records)
+        return self.table.group(self.group, ["__key__", *self.shapes]).slice(self.start, self.records)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,15 +19,18 @@ from hf_shardsafe.tables.published import (
     ListedShard,
     PublishedTable,
     Rows,
+    indexed_checksums,
     reading_rules,
     sha256_of,
     stated_sha256,
 )
 from hf_shardsafe.tables.small_fields import Scanner, SmallFields
 
-logger = logging.getLogger("hf_shardsafe")
-
 _REBUILD = "Run `hf-shardsafe index --metadata` again."
+_UNPROVEN = (
+    " The published table may be stale: the shards were copied or changed after it was made, and this storage states "
+    "no hash. If you know that they are the same, read it with pandas: subset() and join() take its rows."
+)
 
 
 class ScanLimitError(ShardSafeError):
@@ -107,38 +109,43 @@ class _Published:
         table = self._tables[file]
         return None if table is None else (table, table.listed_as(self._set.shards[number]))
 
-    def _is_current(self, number: int, listed: ListedShard) -> bool | None:
-        """None where only the size can be compared."""
+    def _is_current(self, number: int, listed: ListedShard | None) -> bool | None:
+        """Whether the shard is the one that its rows were made from. None where only its size can be compared."""
         shard, entry = self._set.shards[number], self._catalog.known.entries[number]
-        if (listed.size, listed.records) != (shard.size, entry.records):
+        if listed is None or (listed.size, listed.records) != (shard.size, entry.records):
             return False
         if shard.version and version_of(shard) == listed.version:
             return True
         if listed.sha256 and (shard.is_local or stated_sha256(shard)):
             return sha256_of(self._session, self._catalog.storage, shard) == listed.sha256
-        # A table with no hash was made from the storage itself, whose version has changed since.
-        made_with_the_index = (listed.version or "").startswith(entry.version or "")
-        return None if made_with_the_index and (listed.sha256 or not listed.version or shard.is_local) else False
+        return None
 
     def rows(self) -> dict[int, Sequence[Rows]]:
+        """By the shard's number, the published rows that can be trusted."""
         found = {number: place for number in range(len(self._set.shards)) if (place := self._listed(number))}
-
-        def check(number: int) -> bool | None:
-            listed = found[number][1]
-            return listed is not None and self._is_current(number, listed)
-
-        checks = self._session.each(check, found, parallel=not self._catalog.remote)
+        checks = self._session.each(
+            lambda n: self._is_current(n, found[n][1]), found, parallel=not self._catalog.remote
+        )
         current = dict(zip(found, progress(checks, len(found), "Checking the metadata"), strict=True))
-        if stale := [number for number, verdict in current.items() if verdict is False]:
+        stale = [number for number, verdict in current.items() if verdict is False]
+        if None in current.values() and not self._keys_only:
+            self.unsuited = _UNPROVEN
+        # Keys need no other proof than the index, which the readers check against each record.
+        usable = [number for number, verdict in current.items() if verdict or (verdict is None and self._keys_only)]
+        usable.sort(key=lambda number: self._set.shards[number].url)  # as the table and the index are
+        rows: dict[int, Sequence[Rows]] = {}
+        for number, checksums in zip(usable, indexed_checksums(self._session, self._catalog, usable), strict=True):
+            table, listed = found[number]
+            if listed and table.is_in_order(listed, checksums):
+                rows[number] = table.rows_of(listed)
+            else:
+                stale.append(number)
+        if stale:
             example = self._set.shards[stale[0]].url
-            warn(f"The table of metadata is stale for {len(stale)} shard(s), such as {example}. {_REBUILD}")
-        if unproven := sum(verdict is None for verdict in current.values()):
-            logger.warning(
-                "The table of metadata was made from another copy of %d shard(s), and this storage states no hash, so "
-                "only their sizes were checked. Run `hf-shardsafe index --metadata` on this copy to tie it to them.",
-                unproven,
+            warn(
+                f"The table of metadata is stale or reordered for {len(stale)} shard(s), such as {example}. {_REBUILD}"
             )
-        return {n: table.rows_of(listed) for n, (table, listed) in found.items() if listed and current[n] is not False}
+        return rows
 
 
 def _check_scan_limit(shard_set: ShardSet, numbers: Sequence[int], remark: str) -> None:

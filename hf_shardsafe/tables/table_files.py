@@ -17,6 +17,7 @@ from hf_shardsafe.tables.published import (
     ListedShard,
     PublishedTable,
     Rows,
+    indexed_checksums,
     reading_rules,
     sha256_of,
     write_table,
@@ -33,13 +34,16 @@ def _still_current(indexer: Indexer, small: SmallFields, place: str, named: Mapp
         table = file and PublishedTable.at(indexer.session, indexer.storage, file, keys_only=False)
     if not table or (table.rules, table.unusual) != (reading_rules(indexer.catalog.parsing), small.unusual):
         return {}
+    checksums = indexed_checksums(indexer.session, indexer.catalog, [named[n] for n in table.shards if n in named])
     kept: dict[str, _Described] = {}
     for name, listed in table.shards.items():
         if name in named:
-            shard = indexer.shards[named[name]]
-            current = bool(shard.version) and (shard.size, version_of(shard)) == (listed.size, listed.version)
+            shard, of_keys = indexer.shards[named[name]], next(checksums)
+            unchanged = (shard.size, version_of(shard), len(of_keys)) == (listed.size, listed.version, listed.records)
+            current = bool(shard.version) and unchanged and table.is_in_order(listed, of_keys)
         else:
-            current = bool(indexer.output or indexer.lister.find(posixpath.dirname(place), name))
+            is_there = bool(indexer.output or indexer.lister.find(posixpath.dirname(place), name))
+            current = is_there and table.is_in_order(listed)
         if current:
             kept[name] = listed, table.rows_of(listed)
     return kept

@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.convert import is_json
-from hf_shardsafe.decode.inference import MIXED, Shape, merge, shape_of, to_feature
+from hf_shardsafe.decode.inference import LONG, MIXED, Shape, merge, shape_of, to_feature
+from hf_shardsafe.errors import ShardSafeError, printable
 
 #: An object with more keys than this uses them as data (a map from ids to scores), and is no struct.
 _MOST_KEYS = 512
@@ -55,6 +56,13 @@ def _with_json_as(shape: Shape, replacement: str) -> Shape:
     if isinstance(shape, dict):
         return {key: _with_json_as(item, replacement) for key, item in shape.items()}
     return [_with_json_as(shape[0], replacement)] if isinstance(shape, list) else shape
+
+
+def stored_shape(shape: Shape) -> Shape:
+    """The shape as a published table records it, which does not tell long integers from others."""
+    if isinstance(shape, dict):
+        return {key: stored_shape(item) for key, item in shape.items()}
+    return [stored_shape(shape[0])] if isinstance(shape, list) else shape and shape.removeprefix(LONG)
 
 
 def feature_of(shape: Shape) -> Any:
@@ -127,7 +135,12 @@ def reshaped(table: pa.Table, own: Mapping[str, Shape], wanted: Mapping[str, Sha
         elif own[name] == shape and table[name].type == stored_type(shape):  # equal shapes may differ in order
             columns[name] = table[name]
         else:
-            columns[name] = to_array(from_array(table[name], own[name]), shape)
+            try:
+                columns[name] = to_array(from_array(table[name], own[name]), shape)
+            except pa.ArrowInvalid as error:
+                cause = f"The published field '{name}' cannot be united with that of the other shards ({error})."
+                fix = "Run `hf-shardsafe index --metadata --force` on all the shards at once."
+                raise ShardSafeError(printable(f"{cause} {fix}")) from None
     return columns
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import datasets
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from support.shard_cases import pack
 from support.shards import change_unnoticed, load, write_shards
@@ -73,14 +74,13 @@ def test_past_the_limits_it_asks_for_the_command(hub, index):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["uploaded", "pushed", "http", "elsewhere"])
+@pytest.mark.parametrize("way", ["uploaded", "pushed", "elsewhere"])
 def test_readers_of_a_published_table_fetch_no_shard(hub, index, tmp_path, way):
     write_shards(hub.root, [30, 20], payload=20_000)
     place = {"index": str(tmp_path / "place")} if way == "elsewhere" else {}
     flags = {"pushed": ["--push"], "elsewhere": ["--output", tmp_path / "place"]}.get(way, [])
     index(hub.repo if flags else hub.root, "--metadata", *flags)
-    files = f"{hub.files_url}/shard-{{000..001}}.tar" if way == "http" else f"hf://datasets/{hub.repo}/*.tar"
-    dataset = load(files, **place, **NO_SCAN)
+    dataset = load(f"hf://datasets/{hub.repo}/*.tar", **place, **NO_SCAN)
     hub.reset()
     table = metadata(dataset)
     assert hub.stats().get("body_bytes", 0) < 20_000
@@ -104,10 +104,84 @@ def test_a_stale_table_is_never_trusted(tmp_path, index, is_published):
     metadata(load(files))
     change_unnoticed(tmp_path / "shard-000.tar", lambda data: data.replace(b'{"n": 21}', b'{"n": 77}'))
     if is_published:
-        with pytest.warns(ShardSafeWarning, match="stale for 1 shard"):
+        with pytest.warns(ShardSafeWarning, match="stale or reordered for 1 shard"):
             assert metadata(load(files))[21]["json"] == {"n": 77}
     else:
         assert metadata(load(files))[21]["json"] == {"n": 77}
+
+
+def sevens(dataset):
+    return values(hf_shardsafe.subset(dataset, metadata(dataset).filter(lambda row: row["cls"] == 7)), "cls")
+
+
+@pytest.mark.parametrize("order", [[("cls", "ascending")], [("__url__", "ascending"), ("cls", "ascending")]])
+@pytest.mark.parametrize("keys", [10, 20])
+def test_a_table_that_was_sorted_is_set_aside_and_built_anew(tmp_path, index, order, keys):
+    """With 10 keys, they repeat across the shards."""
+    files = write_shards(tmp_path, [10, 10], members=lambda n: [(f"{n % keys}.cls", b"%d" % (n * 3 % 11))])
+    index(tmp_path, "--metadata")
+    path = tmp_path / ".shardsafe" / "metadata.parquet"
+    sound = pq.read_table(path)
+    pq.write_table(sound.sort_by(order), path)
+    with pytest.warns(ShardSafeWarning, match="stale or reordered for 2"):
+        assert sevens(load(files)) == [7, 7]
+    index(tmp_path, "--metadata")
+    assert pq.read_table(path) == sound
+
+
+def test_rows_that_changed_shards_and_kept_their_keys_are_noticed(tmp_path, index):
+    files = write_shards(tmp_path, [2, 2], members=lambda n: [(f"{n % 2}.cls", b"%d" % n)])
+    index(tmp_path, "--metadata")
+    path = tmp_path / ".shardsafe" / "metadata.parquet"
+    pq.write_table(pq.read_table(path).take([2, 3, 0, 1]), path)
+    with pytest.warns(ShardSafeWarning, match="stale or reordered for 2"):
+        assert values(metadata(load(files)), "cls") == [0, 1, 2, 3]
+
+
+def test_a_key_that_is_not_utf8_leaves_the_table_in_use(tmp_path, index):
+    files = write_shards(tmp_path, [2], members=lambda n: [(f"caf\udce9{n}.cls", b"%d" % n)])
+    index(tmp_path, "--metadata")
+    assert values(metadata(load(files, **NO_SCAN)), "__key__") == ["caf\\xe90", "caf\\xe91"]
+
+
+@pytest.mark.slow
+def test_values_are_not_trusted_for_a_copy_that_cannot_be_compared(hub, index, tmp_path):
+    def write(shift):
+        write_shards(hub.root, [10], members=lambda n: [(f"{n}.cls", b"%d" % ((n + shift) % 10))])
+
+    write(0)
+    index(hub.root, "--metadata")
+    write(1)
+    url = f"{hub.files_url}/shard-000.tar"
+    with pytest.raises(ShardSafeError, match="may be stale"):
+        metadata(load(url, **NO_SCAN))
+    assert sevens(load(url)) == [7]
+    index(url, "--metadata", "--output", tmp_path / "tied")
+    assert sevens(load(url, index=str(tmp_path / "tied"), cache_dir=str(tmp_path / "cache"), **NO_SCAN)) == [7]
+
+
+@pytest.mark.slow
+def test_the_keys_of_such_a_copy_are_checked_against_the_index_in_one_request(hub, index):
+    write_shards(hub.root, [2] * 12, payload=20_000)
+    index(hub.root, "--metadata")
+    dataset = load(f"{hub.files_url}/shard-{{000..011}}.tar", **NO_SCAN)
+    frame = pd.read_parquet(hub.root / ".shardsafe" / "metadata.parquet")
+    hub.reset()
+    chosen = hf_shardsafe.subset(dataset, frame[frame.cls == 7])
+    assert hub.stats()["body_bytes"] < 20_000
+    assert hub.stats()["requests"] <= 12 + 4  # each shard is asked for its version
+    assert values(chosen, "cls") == [7]
+
+
+def test_long_integers_that_were_published_are_not_rounded_to_suit_a_new_shard(tmp_path, index):
+    def members(n):
+        return [(f"{n}.json", json.dumps([2**53 + 1, 0.5][n]).encode())]
+
+    write_shards(tmp_path, [1], members=members, name="a")
+    index(tmp_path, "--metadata")
+    write_shards(tmp_path, [1], first=1, members=members, name="b")
+    with pytest.raises(ShardSafeError, match="--metadata --force"):
+        metadata(load(tmp_path / "*.tar"))
 
 
 def test_a_copy_is_recognised_and_only_changed_shards_are_read_again(tmp_path, index, reads):
@@ -130,7 +204,7 @@ def test_an_index_that_leaves_the_table_behind_says_so(tmp_path, index, capsys):
     write_shards(tmp_path, [2], first=5)
     index(tmp_path)
     assert "Add --metadata" in capsys.readouterr().err
-    with pytest.warns(ShardSafeWarning, match="stale for 1 shard"):
+    with pytest.warns(ShardSafeWarning, match="stale or reordered for 1 shard"):
         assert values(metadata(load(files)), "cls") == [5, 6]
 
 
