@@ -11,6 +11,8 @@ class S3File(FsspecFile):
     def _read_range(self, start: int, stop: int) -> bytes:
         bucket, key, version_id = self._filesystem.split_path(self._path)
         where = {"Bucket": bucket, "Key": key, **({"VersionId": version_id} if version_id else {})}
+        if self._filesystem.requester_pays:  # older releases of s3fs leave this to each caller
+            where["RequestPayer"] = "requester"
         try:
             response = self._filesystem.call_s3("get_object", Range=f"bytes={start}-{stop - 1}", **where)
         except OSError as error:

@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+import s3fs
 import torch
 from support.cloud_mocks import GcsMock, S3Mock, serving
 from support.shards import batches, by_rank, flat, load, numbers, write_shards
@@ -78,6 +79,24 @@ def test_an_outage_is_waited_out(bucket, monkeypatch):
     bucket.failures_left = 30
     assert numbers(dataset) == list(range(10))
     assert bucket.failures_left == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bucket", [S3Mock], indirect=True)
+def test_a_requester_offers_to_pay_for_each_range(bucket, monkeypatch):
+    dataset = load(bucket.shards, storage_options={**bucket.options, "requester_pays": True}, index="off")
+    assert numbers(dataset) == EVERYTHING
+    merged = s3fs.S3FileSystem._get_s3_method_kwargs
+
+    def as_in_2026_2(filesystem, *arguments, **options):
+        """That release adds nothing to a call for `requester_pays`."""
+        monkeypatch.setattr(filesystem, "req_kw", {})
+        return merged(filesystem, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_get_s3_method_kwargs", as_in_2026_2)
+    bucket.unpaid_reads = 0
+    assert numbers(dataset) == EVERYTHING
+    assert bucket.unpaid_reads == 0
 
 
 @pytest.mark.parametrize("bucket", [GcsMock], indirect=True)

@@ -36,11 +36,13 @@ class _Bucket:
     def __init__(self):
         self.may_list = True
         self.failures_left = 0
+        self.unpaid_reads = 0
         self.requests = Counter()
 
     def __call__(self, environ, start_response):
         request = Request(environ)
         self.requests[kind := self.kind_of(request)] += 1
+        self.unpaid_reads += kind == "read" and "X-Amz-Request-Payer" not in request.headers
         if self.failures_left > 0:
             self.failures_left -= 1
             return Response(status=503)(environ, start_response)
