@@ -48,8 +48,10 @@ def is_on_hub(url: str) -> bool:
 
 def as_hub_url(url: str, storage: StorageConfig) -> str:
     """A `/resolve/` link of the Hub as an `hf://` URL, so that it gets the token. Others stay as they are."""
-    if url.startswith(storage.endpoint + "/") and "/resolve/" in url:
-        path = url[len(storage.endpoint) + 1 :].partition("?")[0]
+    addresses = HUB_ORIGINS if storage.endpoint in HUB_ORIGINS else (storage.endpoint,)
+    address = next((address for address in addresses if url.startswith(address + "/")), None)
+    if address and "/resolve/" in url:
+        path = url[len(address) + 1 :].partition("?")[0]
         repo, _, rest = path.partition("/resolve/")
         if repo.startswith("buckets/"):
             return f"hf://{repo}/{unquote(rest)}"

@@ -140,3 +140,12 @@ def test_a_shared_link_that_fails_is_replaced_for_all(hub, shard, temporary, qui
     monkeypatch.setattr(shared_links, "_PERIOD_SECONDS", 1)
     first_byte(hub.endpoint, shard)
     assert not stored.exists()
+
+
+@pytest.mark.parametrize("address", ["https://hf.co", "https://huggingface.co"])
+def test_a_link_at_either_address_is_the_hubs(address):
+    link = f"{address}/datasets/org/name/resolve/main/a%20b.tar?download=true"
+    assert hub_module.as_hub_url(link, StorageConfig()) == "hf://datasets/org/name@main/a b.tar"
+    assert hub_module.as_hub_url(link, StorageConfig(endpoint="https://hub.example")) == link
+    lookalike = link.replace(address, f"{address}.example")
+    assert hub_module.as_hub_url(lookalike, StorageConfig()) == lookalike
