@@ -8,8 +8,11 @@ from typing import Any
 
 FETCH_AGAIN = 'Download or write the file again, or pass on_error="skip" to read what can be saved.'
 
-_QUERY = re.compile(r"(\b[a-z][a-z0-9+.-]*://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", re.IGNORECASE)
-_USER_INFO = re.compile(r"(://)[^/\s@:]*:[^/\s]*@|(https?://)[^/\s@]*@")
+#: In other URLs than HTTP's, a question mark may be a wildcard, so there a query needs an equals sign.
+_QUERY = re.compile(
+    r"""(\b(?:https?://[^\s?'"]*|[a-z][a-z0-9+.-]*://[^\s?'"]*(?=\?[^\s'"]*=)))\?[^\s'"]+""", re.IGNORECASE
+)
+_USER_INFO = re.compile(r"(://)[^/\s@:]*:[^/\s]*@|(https?://)[^/\s]*@")
 
 
 def redact(text: str) -> str:

@@ -230,7 +230,7 @@ class DecodeTar(Decode):
             if with_key:
                 row["__key__"] = key
             if with_url:
-                row["__url__"] = shard.url
+                row["__url__"] = shard.alias or shard.url
             try:
                 for member, column, load in values:
                     row[column] = load(payloads[member])
@@ -265,7 +265,7 @@ class DecodeTar(Decode):
             if with_key:
                 row["__key__"] = key
             if with_url:
-                row["__url__"] = shard.url
+                row["__url__"] = shard.alias or shard.url
             for member, column, load_now, step in plan:
                 data = payloads[member]
                 if load_now and type(data) is bytes and len(data) < _CHEAP_BYTES:

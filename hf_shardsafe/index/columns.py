@@ -67,6 +67,7 @@ class ShardList(Sequence[Shard]):
             "url": pa.array((_encoded(shard.url) for shard in shards), pa.binary(), size=len(shards)),
             "size": pa.array([shard.size for shard in shards], pa.int64()),
             "version": pa.array((_encoded(shard.version) for shard in shards), pa.binary(), size=len(shards)),
+            "alias": pa.array((_encoded(shard.alias) for shard in shards), pa.binary(), size=len(shards)),
             "pinned": pa.array((_encoded(shard.pinned) for shard in shards), pa.binary(), size=len(shards)),
         }
         self._columns = Columns(pa.table(columns))
@@ -77,7 +78,7 @@ class ShardList(Sequence[Shard]):
 
     def _shard(self, number: int, row: dict[str, Any]) -> Shard:
         url, version, pinned = _decoded(row["url"]) or "", _decoded(row["version"]), _decoded(row["pinned"])
-        return Shard(url, row["size"], version, pinned, self._parts.get(number, ()))
+        return Shard(url, row["size"], version, pinned, self._parts.get(number, ()), _decoded(row["alias"]))
 
     @overload
     def __getitem__(self, number: int) -> Shard: ...

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hf_shardsafe.errors import MissingFileError, redact
+from hf_shardsafe.storage.aliases import Aliases
 from hf_shardsafe.storage.failures import AccessDeniedError, shown
 from hf_shardsafe.storage.filesystem import open_filesystem, version_of
 from hf_shardsafe.storage.hub import as_hub_url, is_on_hub, parse_hub, pin
@@ -52,6 +53,7 @@ class Lister:
 
     def __init__(self, storage: StorageConfig) -> None:
         self._storage = storage
+        self._aliases = Aliases()
         self._commits: dict[tuple[str, str], str] = {}
         self._folders: dict[str, Entries | None] = {}
 
@@ -115,7 +117,7 @@ class Lister:
             many_requests = sum("://" in url for url in unlisted) > _FEW
             asked = iter(session.each(self._files_named, unlisted, parallel=many_requests))
             shards = [file for shard in listed for file in ([shard] if shard else next(asked))]
-        return join_parts(shards, self._storage)
+        return self._aliases.added_to(join_parts(shards, self._storage))
 
     def _listed(self, url: str, neighbours: Counter[str]) -> Shard | None:
         """The file, if it can be described with no call of its own."""

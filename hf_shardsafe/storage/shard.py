@@ -31,9 +31,10 @@ def split_folder(url: str) -> tuple[str, str]:
 
 
 class Shard(NamedTuple):
-    """A file as the listing found it. `url` is what rows show; `pinned` names a Hub file by commit.
+    """A file as the listing found it. `url` is as the user gave it, and `pinned` names a Hub file by commit.
 
-    A split archive has `parts`, and no file need exist at its `url`.
+    A split archive has `parts`, and no file need exist at its `url`. A `url` that may hold a password or a signature
+    has an `alias` without them.
     """
 
     url: str
@@ -41,6 +42,12 @@ class Shard(NamedTuple):
     version: str | None = None
     pinned: str | None = None
     parts: tuple[Shard, ...] = ()
+    alias: str | None = None
+
+    @property
+    def public_url(self) -> str:
+        """What rows and tables call the shard."""
+        return self.alias or self.url
 
     @property
     def files(self) -> tuple[Shard, ...]:

@@ -189,6 +189,6 @@ class _OtherShards(InputTable):
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         shard_set, selection = self._leaf.shard_set, self._leaf.selection
         keys, counts = keys_of(shard_set)
-        urls = pa.array([shard.url for shard in shard_set.shards], pa.large_string())
+        urls = pa.array([shard.public_url for shard in shard_set.shards], pa.large_string())
         table = pa.table({"__key__": keys, "__url__": urls.take(np.arange(len(counts)).repeat(counts))})
         yield (table.filter(selection.mask()) if selection else table).select(columns)

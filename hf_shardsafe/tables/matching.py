@@ -36,7 +36,16 @@ class Named(NamedTuple):
 
 
 def distinct_urls(shard_sets: Sequence[ShardSet]) -> list[str]:
-    return list(dict.fromkeys(shard.url for shard_set in shard_sets for shard in shard_set.catalog.shards))
+    return list(dict.fromkeys(shard.public_url for shard_set in shard_sets for shard in shard_set.catalog.shards))
+
+
+def _check_told_apart(shard_sets: Sequence[ShardSet]) -> None:
+    """Links that differ only in their query get different names within one load, but may not in two."""
+    contents: dict[str, tuple[int | None, str | None]] = {}
+    for shard in (shard for shard_set in shard_sets for shard in shard_set.shards):
+        if contents.setdefault(shard.public_url, (shard.size, shard.version)) != (shard.size, shard.version):
+            cause = f"Two different shards have the __url__ {shard.public_url}. Name both in one call of load_dataset."
+            raise ShardSafeError(printable(cause))
 
 
 def fields_of(shard_sets: Sequence[ShardSet]) -> list[str]:
@@ -47,12 +56,14 @@ class Records:
     """The records of some sets of shards, numbered in order. A shard that is named twice counts once."""
 
     def __init__(self, shard_sets: Sequence[ShardSet]) -> None:
+        if len(shard_sets) > 1:
+            _check_told_apart(shard_sets)
         by_url: dict[str, pa.ChunkedArray] = {}
         for shard_set in shard_sets:
             keys, counts = keys_of(shard_set)
             starts = counts.cumsum() - counts
             for shard, start, count in zip(shard_set.catalog.shards, starts.tolist(), counts.tolist(), strict=True):
-                by_url.setdefault(shard.url, keys.slice(start, count))
+                by_url.setdefault(shard.public_url, keys.slice(start, count))
         self.urls = list(by_url)
         self.fields = fields_of(shard_sets)
         self.counts = np.array(list(map(len, by_url.values())), np.int64)
@@ -77,7 +88,7 @@ class Records:
     def by_position(self, values: NDArray[np.bool_], shard_set: ShardSet) -> NDArray[np.bool_]:
         """A value for each record, in the order of one of the sets."""
         of_shard = dict(zip(self.urls, np.split(values, self.counts.cumsum()[:-1]), strict=False))
-        parts = [of_shard[shard.url] for shard in shard_set.catalog.shards]
+        parts = [of_shard[shard.public_url] for shard in shard_set.catalog.shards]
         return np.concatenate([values[:0], *parts])
 
 

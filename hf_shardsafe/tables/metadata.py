@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from hf_shardsafe.decode.conform import MisfitError, fitter, storage_type
 from hf_shardsafe.decode.inference import Shape
 from hf_shardsafe.decode.tables import misfit
-from hf_shardsafe.errors import ShardSafeError, redact, warn
+from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.pipeline.chunks import Chunks
 from hf_shardsafe.plan.hashing import digest
@@ -110,7 +110,7 @@ def _final_rows(rows: Rows, url: str, shapes: Mapping[str, Shape], declared: Map
     columns = reshaped(table, rows.shapes, shapes)
     for name, feature in declared.items():
         columns[name] = _declared(columns[name], shapes[name], name, feature)
-    return pa.table({"__key__": keys, "__url__": pa.repeat(redact(url), len(table)), **columns})
+    return pa.table({"__key__": keys, "__url__": pa.repeat(url, len(table)), **columns})
 
 
 def _build(shard_sets: Sequence[ShardSet], folder: Path) -> None:
@@ -129,7 +129,7 @@ def _build(shard_sets: Sequence[ShardSet], folder: Path) -> None:
             for shard_set, by_shard in zip(shard_sets, found, strict=True):
                 for shard, parts in zip(shard_set.shards, by_shard, strict=True):
                     for rows in parts:
-                        writer.write_table(with_features(_final_rows(rows, shard.url, shapes, declared), schema))
+                        writer.write_table(with_features(_final_rows(rows, shard.public_url, shapes, declared), schema))
                 if all(isinstance(rows, Piece) for parts in by_shard for rows in parts):
                     remember_keys(shard_set, by_shard)
         counts = [sum(rows.records for parts in by_shard for rows in parts) for by_shard in found]

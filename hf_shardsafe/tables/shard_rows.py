@@ -58,7 +58,13 @@ class ShardSet:
         """Names the records and their positions, or is None where a change of a shard could not be told."""
         parsing = self.catalog.parsing
         described = [
-            (shard.url, shard.size, version_of(shard), reading_rules(self.catalog.with_rule_of(number, parsing)))
+            (
+                shard.url,
+                shard.alias,
+                shard.size,
+                version_of(shard),
+                reading_rules(self.catalog.with_rule_of(number, parsing)),
+            )
             for number, shard in enumerate(self.shards)
         ]
         skipping = parsing.skip and [sorted(parsing.usual or ()), sorted(self.catalog.known.entries)]

@@ -340,7 +340,8 @@ def _storage_config(
 
 
 def _version(shard: Shard) -> str:
-    return f"{shard.size} {shard.version}"
+    """A build is only reused if its rows would name the shard alike."""
+    return f"{shard.size} {shard.version}{shard.alias or ''}"
 
 
 def _as_data_files(splits: Splits) -> Any:
