@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.reader.sample import Sample
+from hf_shardsafe.reader.opening import Sample
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.markup import size_text
 

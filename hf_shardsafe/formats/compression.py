@@ -24,8 +24,8 @@ from hf_shardsafe.formats.restart_points import (
 )
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.forward import Chunks, ForwardFile
-from hf_shardsafe.storage.part_names import advice_on_parts
 from hf_shardsafe.storage.shard import File
+from hf_shardsafe.storage.split_archives import advice_on_parts
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -19,7 +19,7 @@ from hf_shardsafe.hf.builder.tfrecord import TFRecord
 from hf_shardsafe.hf.builder.webdataset import WebDataset
 from hf_shardsafe.index.sidecars import without_known_sidecars
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.storage.patterns import expand
+from hf_shardsafe.storage.listing import expand
 
 BUILDERS: dict[str, type[ShardBuilder]] = {"webdataset": WebDataset, "tfrecord": TFRecord}
 

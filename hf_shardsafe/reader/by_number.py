@@ -16,7 +16,7 @@ from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.filter_use import FilterUse
+from hf_shardsafe.reader.deferring import FilterUse
 from hf_shardsafe.reader.prefetch import Task, collect, run_ahead
 from hf_shardsafe.reader.sizes import held_bytes, leaves_most_unread
 

@@ -1,9 +1,10 @@
-"""Leaving large payloads in their shards, and fetching them when their turn comes."""
+"""Leaving large payloads unread until their turn in a shuffle, or until a filter has kept their record."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from typing import TypeVar
@@ -18,6 +19,10 @@ from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 T = TypeVar("T")
+
+_SAVED_BY_A_WAIT = 1 << 20
+_FEWEST_TO_JUDGE = 16
+_MOST_REMEMBERED = 4096
 
 
 def fetch_range(session: Session, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
@@ -83,3 +88,39 @@ def _completed(item: Item, due: dict[int, Deferred], parsing: ParseOptions) -> I
             raise
         return CorruptRecord(item.offset, error)
     return item._replace(payloads=payloads)
+
+
+@dataclass
+class FilterUse:
+    """How many of the remote payloads that were left to a filter are read after all. Each read is then a wait."""
+
+    offered: int = 0
+    offered_bytes: int = 0
+    reads: int = 0
+
+    @staticmethod
+    def of(context: Context, catalog: Catalog) -> FilterUse:
+        return context.session.once((catalog, "filter use"), FilterUse)
+
+    @property
+    def waiting_pays(self) -> bool:
+        if self.offered < _FEWEST_TO_JUDGE:
+            return True
+        saved = self.offered_bytes * (self.offered - self.reads) // self.offered
+        return saved >= _SAVED_BY_A_WAIT * self.reads
+
+    def offer(self, items: Iterable[Item]) -> None:
+        """Count the payloads of records that are about to be handed out."""
+        if self.offered > _MOST_REMEMBERED:  # a filter may keep more of one stretch than of another
+            self.offered, self.offered_bytes, self.reads = self.offered // 2, self.offered_bytes // 2, self.reads // 2
+        for item in items:
+            for payload in deferred_in(item).values():
+                self.offered += 1
+                self.offered_bytes += payload.size
+
+    def watched(self, payload: Deferred) -> Deferred:
+        def fetch(start: int, stop: int) -> bytes:
+            self.reads += 1
+            return payload.fetch(start, stop)
+
+        return Deferred(payload.offset, payload.size, fetch)

@@ -20,8 +20,8 @@ from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.storage.joined import JoinedFile, open_local
 from hf_shardsafe.storage.local import LocalFile
+from hf_shardsafe.storage.split_archives import JoinedFile, open_local
 
 _BUNCH_BYTES = 4 << 20  # spreads the cost of a parse, and still fits the processor's cache
 _SUCCESSES_PER_REFUSAL = 8

@@ -21,8 +21,7 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context, Window
-from hf_shardsafe.reader.deferring import already_fetched, drained, fetch_range
-from hf_shardsafe.reader.filter_use import FilterUse
+from hf_shardsafe.reader.deferring import FilterUse, already_fetched, drained, fetch_range
 from hf_shardsafe.reader.prefetch import collect
 from hf_shardsafe.reader.sizes import (
     SLOW_ONE_BY_ONE_BYTES,

@@ -7,8 +7,7 @@ from dataclasses import replace
 from hf_shardsafe.formats.base import no_field
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.reader.opening import open_catalog
-from hf_shardsafe.reader.sample import take_sample
+from hf_shardsafe.reader.opening import open_catalog, take_sample
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 

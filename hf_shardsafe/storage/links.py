@@ -1,24 +1,40 @@
-"""Where the requests for a file go, and which of them carry its credentials."""
+"""Where the requests for a file go, and which of them carry its credentials.
+
+The Hub serves a file through a signed link, which one user's processes on one machine share, so that it is asked once
+for all of them. A link opens the file to whoever holds it. So links lie only in a folder that no other user can enter,
+apart from the caches that people copy and share, and only a process with the same token finds them.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
 import urllib3
 
 from hf_shardsafe.errors import StorageError, warn
+from hf_shardsafe.storage.atomic import locked, write_atomically
 from hf_shardsafe.storage.failures import shown, status_error
-from hf_shardsafe.storage.http_client import Client, Response, finish
+from hf_shardsafe.storage.http_client import Client, Response, basic_auth, finish
 from hf_shardsafe.storage.hub import hub_origins, hub_request
-from hf_shardsafe.storage.network import basic_auth
 from hf_shardsafe.storage.shard import Shard, StorageConfig, protocol_of, server_of
-from hf_shardsafe.storage.shared_links import shared_link
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MOST_REDIRECTS = 10
 _EXPIRED = (400, 403, 410)
 _MOST_REFUSED_LINKS = 3
+
+_PERIOD_SECONDS = 1800  # half the life of a link
+_LOCK_SECONDS = 1
 
 
 def too_many_redirects(shard: Shard) -> StorageError:
@@ -132,3 +148,37 @@ class HubLink(Link):
             if not self._shard.location.startswith("hf://buckets/"):  # a commit's file cannot change
                 self._metadata.version = None  # the next link may lead to another store, with other ETags
             return True
+
+
+def _private_folder() -> Path | None:
+    """This period's folder, or None where it cannot be kept from other users."""
+    if not hasattr(os, "getuid"):
+        return None
+    try:
+        root = Path(tempfile.gettempdir(), f"hf_shardsafe-links-{os.getuid()}")
+        root.mkdir(mode=0o700, exist_ok=True)
+        status = root.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+            return None
+        folder = root / str(int(time.time() // _PERIOD_SECONDS))
+        if not folder.exists():
+            for outdated in set(root.iterdir()) - {folder}:
+                shutil.rmtree(outdated, ignore_errors=True)
+        return folder
+    except OSError:
+        return None
+
+
+def shared_link(key: str, resolve: Callable[[], str], rejected: str | None) -> str:
+    """The link that another process stored under `key`, unless it is the `rejected` one. Else resolve and store it."""
+    if (folder := _private_folder()) is None:
+        return resolve()
+    path = folder / hashlib.sha256(key.encode()).hexdigest()
+    with locked(path, _LOCK_SECONDS):  # workers start together; one that tires of waiting asks for itself
+        with suppress(OSError, ValueError):
+            if (stored := path.read_text("utf-8")) not in ("", rejected):
+                return stored
+        link = resolve()
+        with suppress(OSError):
+            write_atomically(path, [link.encode()])
+        return link

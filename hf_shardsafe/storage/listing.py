@@ -1,33 +1,86 @@
-"""From names and patterns to shards, with no request per shard."""
+"""From names, `::` lists, brace ranges and globs to shards, with no request for each shard."""
 
 from __future__ import annotations
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from math import prod
 from typing import Any
+from urllib.parse import urlsplit
 
-from hf_shardsafe.errors import MissingFileError, redact
+from braceexpand import braceexpand
+
+from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact
+from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.aliases import Aliases
 from hf_shardsafe.storage.failures import AccessDeniedError, shown
 from hf_shardsafe.storage.filesystem import open_filesystem, version_of
 from hf_shardsafe.storage.hub import as_hub_url, is_on_hub, parse_hub, pin
 from hf_shardsafe.storage.local import describe_local, with_slashes
-from hf_shardsafe.storage.part_names import is_part, parse_part
-from hf_shardsafe.storage.patterns import count_hidden, expand, is_pattern
 from hf_shardsafe.storage.retry import RetryPolicy
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, protocol_of, split_folder
-from hf_shardsafe.storage.split_archives import join_parts
+from hf_shardsafe.storage.split_archives import is_part, join_parts, parse_part
 
-__all__ = ["Lister", "expand"]
+_CHAINED = re.compile(r"(zip|tar|gzip|bz2|xz|zstd|lz4|libarchive)://|(simplecache|filecache|blockcache|cached)::")
+_RANGE = re.compile(r"\{(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?\}")
+
 
 #: Up to this many files of a folder are asked for one by one, since the folder may hold millions.
 _FEW = 4
 
 #: A folder's entries by name, with None for a subfolder.
 Entries = dict[str, Shard | None]
+
+
+def expand(pattern: str, limits: Limits) -> list[str]:
+    """Apply `::` lists and brace ranges."""
+    if pattern.lstrip().startswith("pipe:"):
+        raise ShardSafeError(
+            "pipe: URLs run a shell command, and are never run here. Give the shard's own URL instead "
+            "(s3://, gs://, https://, hf:// or a path), with credentials in storage_options."
+        )
+    if _CHAINED.match(pattern):
+        return [pattern]
+    if len(parts := re.split(r"::(?![0-9a-fA-F:]*\])", pattern)) > 1:  # not inside an IPv6 address
+        return [name for part in parts for name in expand(part, limits)]
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    return _expand_braces(pattern, limits)
+
+
+def _fewest_names(pattern: str) -> int:
+    """A lower bound that needs no expanding. Beside a comma, ranges may be alternatives rather than factors."""
+    lengths = []
+    for first, last, step in _RANGE.findall(pattern):
+        lengths.append(abs(int(last) - int(first)) // max(int(step or 1), 1) + 1)
+    return max(lengths, default=1) if "," in pattern else prod(lengths)
+
+
+def _expand_braces(pattern: str, limits: Limits) -> list[str]:
+    if _fewest_names(pattern) <= limits.brace_names:
+        try:
+            names = list(islice(braceexpand(pattern, escape=False), limits.brace_names + 1))
+        except ValueError:  # unbalanced braces are part of the name
+            return [pattern]
+        if len(names) <= limits.brace_names:
+            return names
+    raise ShardSafeError(limits.refusal("brace_names", f"The number of names in '{redact(pattern)}'"))
+
+
+def is_pattern(url: str) -> bool:
+    return glob.has_magic(urlsplit(url).path if is_http(url) else url)
+
+
+def count_hidden(path: str) -> int:
+    """How many of a path's names are hidden. As in datasets, a match may have no more of them than its pattern."""
+    *folders, name = path.split("/")
+    hidden_folders = [folder for folder in folders if folder.startswith((".", "__")) and folder.strip(".")]
+    return len(hidden_folders) + name.startswith(".")
 
 
 def _absolute(pattern: str, base: str) -> str:
@@ -117,7 +170,7 @@ class Lister:
             many_requests = sum("://" in url for url in unlisted) > _FEW
             asked = iter(session.each(self._files_named, unlisted, parallel=many_requests))
             shards = [file for shard in listed for file in ([shard] if shard else next(asked))]
-        return self._aliases.added_to(join_parts(shards, self._storage))
+            return self._aliases.added_to(join_parts(shards, session, self._storage))
 
     def _listed(self, url: str, neighbours: Counter[str]) -> Shard | None:
         """The file, if it can be described with no call of its own."""

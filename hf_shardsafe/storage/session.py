@@ -13,16 +13,15 @@ from typing import Any, TypeVar, cast
 
 from hf_shardsafe.storage.cache import CachedRemote
 from hf_shardsafe.storage.failures import AccessDeniedError, RefusedError
-from hf_shardsafe.storage.filesystem import open_filesystem
+from hf_shardsafe.storage.filesystem import file_class, open_filesystem
 from hf_shardsafe.storage.http import HttpFile
 from hf_shardsafe.storage.http_client import HttpClient
 from hf_shardsafe.storage.hub import is_on_hub, parse_hub
 from hf_shardsafe.storage.hub_client import HubClient, has_custom_client
-from hf_shardsafe.storage.joined import JoinedRemote, open_local
 from hf_shardsafe.storage.links import HubLink, Link, plain_link
-from hf_shardsafe.storage.object_stores import file_class
 from hf_shardsafe.storage.prefetch import NO_READ_AHEAD, PrefetchedFile, ReadAhead
 from hf_shardsafe.storage.shard import File, Remote, Shard, StorageConfig, is_http
+from hf_shardsafe.storage.split_archives import JoinedRemote, open_local
 from hf_shardsafe.storage.stopping import StopSignal
 
 T = TypeVar("T")

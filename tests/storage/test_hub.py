@@ -10,7 +10,7 @@ from support.hub_mock import HubMock
 from support.shards import by_rank, flat, load, numbers, write_shards
 
 from hf_shardsafe.storage import hub as hub_module
-from hf_shardsafe.storage import shared_links
+from hf_shardsafe.storage import links
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
@@ -98,8 +98,8 @@ def test_a_listing_takes_one_page_for_a_thousand_files(hub, pattern):
 
 @pytest.mark.slow
 def test_processes_share_a_link_in_private(hub, shard, temporary, monkeypatch):
-    monkeypatch.setattr(shared_links, "_LOCK_SECONDS", 60)
-    monkeypatch.setattr(shared_links, "_PERIOD_SECONDS", 10**12)
+    monkeypatch.setattr(links, "_LOCK_SECONDS", 60)
+    monkeypatch.setattr(links, "_PERIOD_SECONDS", 10**12)
     context = multiprocessing.get_context("fork")
     processes = [context.Process(target=first_byte, args=(hub.endpoint, shard, "hf_secret")) for _ in range(4)]
     for process in processes:
@@ -130,14 +130,14 @@ def test_no_link_is_stored_in_an_unsafe_folder(hub, shard, temporary, tmp_path, 
 
 
 def test_a_shared_link_that_fails_is_replaced_for_all(hub, shard, temporary, quick_retries, monkeypatch):
-    monkeypatch.setattr(shared_links, "_PERIOD_SECONDS", 10**12)
+    monkeypatch.setattr(links, "_PERIOD_SECONDS", 10**12)
     first_byte(hub.endpoint, shard)
     (stored,) = (path for path in temporary.rglob("*") if path.is_file() and path.stat().st_size)
     stored.write_text(f"{hub.cdn_url}/gone")
     assert first_byte(hub.endpoint, shard) == first_byte(hub.endpoint, shard) == b"0"
     assert hub.stats()["resolve"] == 2
 
-    monkeypatch.setattr(shared_links, "_PERIOD_SECONDS", 1)
+    monkeypatch.setattr(links, "_PERIOD_SECONDS", 1)
     first_byte(hub.endpoint, shard)
     assert not stored.exists()
 

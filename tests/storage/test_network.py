@@ -15,7 +15,7 @@ from support.hub_mock import HubMock
 from support.proxy_mock import ProxyMock
 from support.shards import by_rank, flat, load, numbers, write_shards
 
-from hf_shardsafe.storage import network
+from hf_shardsafe.storage import http_client
 from hf_shardsafe.storage.hub_client import has_custom_client
 
 EVERYTHING = list(range(40))
@@ -28,7 +28,7 @@ def secure(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith(("_proxy", "_ca_bundle")) or name.startswith("SSL_CERT_"):
             monkeypatch.delenv(name)
-    network._tls_context.cache_clear()
+    http_client._tls_context.cache_clear()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     AUTHORITY.issue_cert("127.0.0.1").configure_cert(context)
     write_shards(tmp_path / "served", [40], payload=5000)

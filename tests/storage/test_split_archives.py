@@ -13,11 +13,10 @@ from support.shards import by_rank, flat, load, members_of, numbers
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning
 from hf_shardsafe.cli.main import main
-from hf_shardsafe.storage.joined import open_local
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.local import describe_local
-from hf_shardsafe.storage.part_names import is_part
 from hf_shardsafe.storage.shard import Shard, StorageConfig
+from hf_shardsafe.storage.split_archives import is_part, open_local
 
 EVERYTHING = list(range(30))
 LETTERS = ["".join(pair) for pair in product(ascii_lowercase, repeat=2)]

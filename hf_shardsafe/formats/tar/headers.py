@@ -10,8 +10,8 @@ from zlib import adler32
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.formats.base import wrong_start
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.storage.part_names import advice_on_parts
 from hf_shardsafe.storage.shard import File
+from hf_shardsafe.storage.split_archives import advice_on_parts
 
 BLOCK = 512
 ZERO_BLOCK = bytes(BLOCK)

@@ -14,8 +14,7 @@ from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.opening import open_catalog, with_further_fields
-from hf_shardsafe.reader.sample import Sample
+from hf_shardsafe.reader.opening import Sample, open_catalog, with_further_fields
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig

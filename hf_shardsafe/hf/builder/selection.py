@@ -17,9 +17,9 @@ from hf_shardsafe.formats.tar.layout import Finding
 from hf_shardsafe.formats.tfrecord.format import TFRecords
 from hf_shardsafe.index.sidecars import is_sidecar
 from hf_shardsafe.storage.listing import Lister
-from hf_shardsafe.storage.part_names import is_part, parse_part
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
+from hf_shardsafe.storage.split_archives import is_part, parse_part
 
 #: Each format by the name of its builder.
 FORMATS: dict[str, Format] = {"webdataset": Tar(), "tfrecord": TFRecords()}
