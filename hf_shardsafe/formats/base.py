@@ -41,13 +41,13 @@ class Record(NamedTuple):
 
 
 def as_records(values: Iterable[tuple[Any, ...]]) -> Iterator[Record]:
-    """Name the fields of many plain tuples. Calling `Record` for each would cost three times as much."""
+    """A `Record` for each plain tuple. Calling the class for each would cost three times as much."""
     return map(tuple.__new__, repeat(Record), values)  # type: ignore[arg-type,unused-ignore]
 
 
 @dataclass(frozen=True)
 class CorruptRecord:
-    """Stands in for what could not be read, and holds one position, so that counts stay well defined."""
+    """Stands in for a record or a stretch that could not be read. It takes one position, so counts stay defined."""
 
     offset: int
     error: ShardError
@@ -148,7 +148,10 @@ class Format(ABC):
         """The record as it is stored."""
 
     def parse_joined(self, data: memoryview, parsing: ParseOptions) -> RecordRun | None:
-        """Whole records from many places, laid end to end, if they can be parsed at once. Keys may repeat."""
+        """Parses whole records from many places that were laid end to end, so keys may repeat.
+
+        Returns None if they cannot be parsed at once.
+        """
         return None
 
     def nests(self, record: Record) -> bool:
@@ -156,6 +159,7 @@ class Format(ABC):
         return False
 
     def compression(self, file: File) -> str | None:
+        """The name of the codec that the file is compressed with, or None."""
         head = file.read(0, HEAD_BYTES)
         return None if self.recognises(head) else detect(head)
 
@@ -167,7 +171,7 @@ class Format(ABC):
             yield InflatedFile(file, codec) if codec else file
 
     def foreign_start(self, file: File) -> str | None:
-        """What the file is, if it is a known impostor."""
+        """The cause and the fix, if the file is something that is often mistaken for a shard, such as a web page."""
         head = file.read(0, HEAD_BYTES)
         if not head:
             return "the file is empty (0 bytes). Download or write it again, or leave it out."

@@ -53,7 +53,7 @@ _LONGEST_GZIP_HEADER = 1 << 20
 
 
 class _Inflater(Protocol):
-    """What each codec's library offers for one stream."""
+    """The interface that each codec's library offers for inflating one stream."""
 
     @property
     def eof(self) -> bool: ...
@@ -120,7 +120,7 @@ def _inflate(
     begun: _Inflater | None = None,
     on_stream: Callable[[int], None] | None = None,
 ) -> Iterator[bytes]:
-    """Every stream of the input in turn. Each library verifies its stream's checksum.
+    """Inflates every stream of the input in turn, and yields the bytes. Each library verifies its stream's checksum.
 
     The input begins at stored byte `position`. `begun` is an inflater for the rest of a gzip member, if it begins
     inside one. `on_stream` is told where each stream starts.
@@ -165,9 +165,10 @@ def inflate_member(data: bytes, codec: str, limits: Limits) -> bytes:
 
 
 class InflatedFile(ForwardFile):
-    """Offsets count inflated bytes. Going back means starting over, from the nearest of any `restarts`.
+    """The content of a compressed file, as a `File` whose offsets count inflated bytes.
 
-    `on_stream` is given a restart point for each stream that is met.
+    Going back means starting over, from the nearest of any `restarts`. `on_stream` is given a restart point for each
+    stream that is met.
     """
 
     size = None

@@ -108,7 +108,7 @@ def _used_part(window: bytes, following: bytes) -> bytes:
 
 
 def _trial(window: bytes, following: bytes) -> NDArray[np.uint8]:
-    """As much of the output as can refer to the window."""
+    """Inflates `following` after this `window`, as far as the output can refer to the window."""
     return np.frombuffer(zlib.decompressobj(-zlib.MAX_WBITS, window).decompress(following, WINDOW_BYTES), np.uint8)
 
 

@@ -25,7 +25,7 @@ _CHECKED_TOGETHER = 4 << 20
 
 
 class RestartPoint(NamedTuple):
-    """A stretch is the stored bytes from one point to the next."""
+    """A place at which inflating can begin. Its stretch is the stored bytes from it to the next point."""
 
     inflated_offset: int
     stored_offset: int
@@ -43,7 +43,7 @@ def encode_points(points: Sequence[RestartPoint]) -> bytes:
 
 
 def decode_points(data: bytes, count: int) -> list[RestartPoint]:
-    """Raises ValueError unless the table is whole."""
+    """The points that `encode_points` stored. Raises ValueError if the table is damaged."""
     width = len(RestartPoint._fields)
     steps = np.frombuffer(_unpacked(data, 8 * width * count), "<i8").reshape(width, count)
     points = list(map(RestartPoint._make, steps.cumsum(axis=1).T.tolist()))
@@ -86,7 +86,7 @@ class RestartPoints:
         return self.points[number].stored_offset if number < len(self.points) else self.size
 
     def window(self, number: int) -> bytes:
-        """Raises ValueError unless it is whole."""
+        """The inflated bytes before a point, which the data after it may refer to. Raises ValueError if damaged."""
         if number in self.fetched:
             return self.fetched[number]
         start, stop = self.points[number - 1].window_end, self.points[number].window_end

@@ -42,13 +42,13 @@ class PageCache:
 
 
 def pack_entry(entry: ShardIndex, pages: bytes) -> bytes:
-    """A line of JSON with its checksum, then the pages, which carry their own."""
+    """An entry as the cache stores it: a line of JSON with its checksum, then the pages, which carry their own."""
     line = json.dumps(entry.described()).encode()
     return b"%08x%s\n%s" % (zlib.crc32(line), line, pages)
 
 
 def unpack_entry(data: bytes) -> ShardIndex:
-    """Raises ValueError unless the first line is whole."""
+    """The entry that `pack_entry` stored. Raises ValueError if its first line is damaged."""
     line, _, pages = data.partition(b"\n")
     if int(line[:8], 16) != zlib.crc32(line[8:]):
         raise ValueError("bad checksum")
@@ -80,7 +80,7 @@ class CacheSlot:
         return replace(entry, pages=Shard(str(self.path)), base=base) if whole else None
 
     def store(self, entry: ShardIndex) -> ShardIndex:
-        """Returns the entry with its pages on disk, or still in memory if the disk refuses them."""
+        """Caches an entry. Returns it with its pages on disk, or still in memory if the disk refuses them."""
         if self.path is not None and isinstance(entry.pages, bytes):
             try:
                 write_atomically(self.path, [pack_entry(entry, entry.pages)])

@@ -28,7 +28,10 @@ _MOST_SCANS_KEPT = 1024
 
 
 class Seeking(NamedTuple):
-    """For each shard. One whose offsets would take a scan of its own counts as not plain, and has no size."""
+    """How cheaply records can be sought, with a value for each shard.
+
+    A shard whose offsets would take a scan of its own counts as not plain, and has no size.
+    """
 
     #: Whether it is uncompressed, so that any record can be read on its own.
     plain: NDArray[np.bool_]
@@ -39,7 +42,7 @@ class Seeking(NamedTuple):
 
 @dataclass(eq=False)
 class Catalog(EntryLookup):
-    """What every reader of a split shares. Counts are found once, and travel to the workers."""
+    """A split's shards and their counts, shared by its readers. Counts are found once, and travel to the workers."""
 
     #: Set once a reader that does not depend on another tool's counts has read past a wrong one.
     wrong_count: str | None = field(default=None, init=False)
@@ -109,7 +112,7 @@ class Catalog(EntryLookup):
         return self._seeking
 
     def mean_record_bytes(self, session: Session) -> int:
-        """From the shards' sizes where those tell, and else from the sample."""
+        """The stored size of the average record, from the shards' sizes where those tell, or else the sample."""
         if self.known.level != "offsets" or self.compressed:
             return self.record_bytes
         return int(self.seeking(session).sizes.sum()) // max(int(self.counts(session).sum()), 1)

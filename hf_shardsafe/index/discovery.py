@@ -58,7 +58,7 @@ class IndexInfo:
 
 
 def matches_fingerprint(session: Session, storage: StorageConfig, shard: Shard, entry: ShardIndex) -> bool:
-    """True too where that cannot be told cheaply."""
+    """Whether a shard still has its entry's fingerprint. True also where that cannot be told cheaply."""
     if not shard.is_local or not entry.fingerprint:
         return True
     with closing(session.open(shard, storage)) as file:
@@ -66,7 +66,10 @@ def matches_fingerprint(session: Session, storage: StorageConfig, shard: Shard, 
 
 
 def _agrees_with_listing(shard: Shard, size: int, version: str | None) -> bool:
-    """Only a hash of the content survives a copy, so other versions say nothing."""
+    """Whether an indexed size and version fit the listed shard.
+
+    Only a hash of the content survives a copy, so other kinds of version are not compared.
+    """
     versions = {shard.version or "", version or ""}
     both_are_hashes = all(one.startswith("sha256:") for one in versions)
     return shard.size in (None, size) and (len(versions) == 1 or not both_are_hashes)
@@ -88,9 +91,10 @@ class Discovery:
     def choose(
         self, option: str, typical_size: int, compressed: bool, skipping: bool, key_split: KeySplit | None = None
     ) -> IndexInfo:
-        """`typical_size` stands in for the sizes that a list of links does not give.
+        """What is known of the shards, and the level to read them at. `option` is the user's `index=`.
 
-        With no `key_split`, the rule that the index was made with is taken.
+        `typical_size` stands in for the sizes that a list of links does not give. With no `key_split`, the rule that
+        the index was made with is taken.
         """
         if option == "off":
             return IndexInfo("bytes", key_split=key_split or "first")
@@ -133,7 +137,7 @@ class Discovery:
         return file and self._session.read_if_present(file, self._storage)
 
     def manifest(self, folder: str, relative: str) -> Manifest | None:
-        """None if there is none, and an empty one if it cannot be used."""
+        """The index at `relative` under `folder`. None if there is none, and an empty one if it cannot be used."""
         if (data := self._read(self._lister.find(folder, relative + MANIFEST))) is None:
             return None
         try:
@@ -186,7 +190,10 @@ class Discovery:
         return IndexInfo("offsets", entries, listed=listed, fingerprinted=fingerprinted, key_split=key_split)
 
     def _fresh(self, entries: Entries) -> tuple[Entries, frozenset[int]]:
-        """Whatever passes here is checked again as it is read. Also gives the shards that were fingerprinted."""
+        """The entries that still fit their shards, and the numbers of the shards whose fingerprints were compared.
+
+        An entry that passes here is checked again as its shard is read.
+        """
         stale, touched = [], []
         for number, size, version in zip(entries, entries.column("size"), entries.column("version"), strict=True):
             if not _agrees_with_listing(shard := self._shards[number], size, version):
@@ -226,7 +233,7 @@ class Discovery:
         return counts
 
     def _beside_each(self, numbers: list[int], suffixes: Sequence[str]) -> Mapping[int, Shard]:
-        """A sidecar for every shard, named after it or after its stem. The first shard shows the way."""
+        """A sidecar for every shard, or none at all. All are named as the first shard's is: after it, or its stem."""
 
         def find(number: int, suffix: str, whole_name: bool) -> Shard | None:
             folder, name = split_folder(self._shards[number].url)

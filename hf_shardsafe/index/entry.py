@@ -41,14 +41,14 @@ def checksum_keys(keys: list[str]) -> list[int]:
 
 
 def encode_page(page: Page) -> bytes:
-    """Gaps in place of offsets, and each byte of a number beside its peers, which is what compresses."""
+    """A page as it is stored. So that it compresses, offsets become gaps, and numbers are laid out byte by byte."""
     gaps = np.diff(page.offsets, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8)
     key_checksums = page.key_checksums.astype("<u4").view(np.uint8).reshape(-1, 4)
     return zlib.compress(gaps.T.tobytes() + key_checksums.T.tobytes(), 1)
 
 
 def decode_page(data: bytes, records: int) -> Page:
-    """Raises ValueError unless the page is whole."""
+    """The page that `encode_page` stored. Raises ValueError if it is damaged."""
     stream = zlib.decompressobj()
     try:
         planes = np.frombuffer(stream.decompress(data, 12 * records + 1), np.uint8).reshape(12, records)

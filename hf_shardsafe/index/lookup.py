@@ -26,7 +26,7 @@ _SCAN_WORTH_A_WARNING = 64 << 20
 
 @dataclass(eq=False)
 class ShardSet:
-    """A shard is known by its number: its place in `shards`."""
+    """A split's shards, and what is known of them without reading any. A shard's number is its place in `shards`."""
 
     shards: Sequence[Shard]
     shard_format: Format
@@ -69,14 +69,14 @@ class ShardSet:
 
     @property
     def serves_ranges(self) -> bool:
-        """False once the server has ignored a Range, so that every read begins at the start of its file."""
+        """Whether a read can begin inside a shard. That is false once the server has ignored a Range."""
         return not self.remote or not self.storage.metadata_of(self.shards[0]).ignores_range
 
     def has_offsets(self, number: int) -> bool:
         return self.known.level == "offsets" or number in self.known.entries
 
     def with_rule_of(self, number: int, parsing: ParseOptions) -> ParseOptions:
-        """A shard is read by the rule that its published entry was made with."""
+        """`parsing`, with hidden members treated as they were when the shard's published entry was made."""
         entry = self.known.entries.get(number)
         return replace(parsing, keep_hidden=True) if entry and entry.hidden == "kept" else parsing
 
@@ -148,14 +148,14 @@ class EntryLookup(ShardSet):
         self._scanned[number] = entry
 
     def entry(self, session: Session, number: int) -> ShardIndex:
-        """Published, cached or scanned."""
+        """A shard's entry: the published one, this machine's cached one, or else a new scan."""
         entry = self._try_entry(session, number, wait=True)
         if entry is None:
             raise StorageError(f"{redact(self.shards[number].url)} could not be indexed.")
         return entry
 
     def entry_with(self, session: Session, number: int, records: int) -> ShardIndex:
-        """The entry to read a shard by, which the plan takes to hold `records`."""
+        """A shard's entry, checked to hold as many `records` as the plan expects. Raises StaleIndexError if not."""
         self.compare_fingerprint(session, number)
         entry = self.entry(session, number)
         if entry.records != records:
@@ -163,7 +163,7 @@ class EntryLookup(ShardSet):
         return entry
 
     def compare_fingerprint(self, session: Session, number: int) -> None:
-        """Once, when a shard with a published entry is first opened."""
+        """Replaces a shard's published entry by a scan if the shard has changed. Only the first call compares."""
         if number in self._fingerprinted or number in self.known.fingerprinted or number not in self.known.entries:
             return
         shard, entry = self.shards[number], self.known.entries[number]
@@ -185,7 +185,7 @@ class EntryLookup(ShardSet):
         return self._replace(number, damaged, slot.store(self._build(session, number)))
 
     def _replace(self, number: int, old: ShardIndex, new: ShardIndex) -> ShardIndex:
-        """The plan was made with the old count, so only the offsets may differ."""
+        """Takes a new entry for a shard. The plan was made with the old count, so only the offsets may differ."""
         if new.records != old.records:
             raise self.stale(number, f"it has {new.records} records, not {old.records}")
         self._scanned[number] = new

@@ -81,7 +81,7 @@ class Offsets:
         return found
 
     def read_page(self, entry: ShardIndex, page: int) -> Page:
-        """Straight from the stored bytes. Raises ValueError if they are unsound."""
+        """One of an entry's pages, read past the cache. Raises ValueError if it is damaged."""
         data = self.stored(entry, entry.page_ends[page - 1] if page else 0, entry.page_ends[page])
         return decode_page(data, min(PAGE_RECORDS, entry.records - page * PAGE_RECORDS))
 
@@ -114,14 +114,14 @@ class Offsets:
         return int(offsets[record % PAGE_RECORDS]), int(key_checksums[record % PAGE_RECORDS])
 
     def locate_all(self, number: int, first: int, stop: int) -> Iterator[Page]:
-        """The same for a range of records, in pieces."""
+        """The offsets and key checksums of the records `first` to `stop`, a page at a time."""
         for page in range(first // PAGE_RECORDS, -(-stop // PAGE_RECORDS)):
             offsets, key_checksums = self.page(number, page)
             part = slice(max(first - page * PAGE_RECORDS, 0), stop - page * PAGE_RECORDS)
             yield Page(offsets[part], key_checksums[part])
 
     def extents(self, number: int, records: Integers, total: int) -> Extents:
-        """For any records, in any order, of a shard that the plan takes to hold `total`."""
+        """Where these records lie. They may come in any order, and the plan takes their shard to hold `total`."""
         entry = self.catalog.entry_with(self.session, number, total)
         edges = np.concatenate([records, np.minimum(records + 1, entry.records - 1)])
         offsets, key_checksums = np.empty((2, len(edges)), np.int64)

@@ -22,7 +22,7 @@ _once = Once()
 
 
 class Restarts(NamedTuple):
-    """What an index stores of them."""
+    """A shard's restart points as an index stores them: their number, their table and their windows."""
 
     points: int = 0
     table: bytes = b""
@@ -30,7 +30,10 @@ class Restarts(NamedTuple):
 
 
 def point_spacing(size: int, records: int) -> int:
-    """In stored bytes. Large records get more points, so that a shuffle can fetch them one by one."""
+    """How many stored bytes lie between restart points.
+
+    Large records get more points, so that a shuffle can fetch them one by one.
+    """
     spacing = min(size // _POINTS_WANTED, _WIDEST_SPACING)
     if (record_bytes := size // max(records, 1)) >= _LARGE_RECORD_BYTES:
         spacing = min(spacing, record_bytes // 2)
@@ -60,9 +63,10 @@ class _Copied:
 
 
 class RestartFinder:
-    """Scan `file`, which is the shard inflated, and then call `finish`. `cleanup` removes what was put aside.
+    """Collects restart points while the caller scans `file`, which is the shard inflated. `finish` returns them.
 
     Finding blocks inside gzip members is a second pass, for which a remote shard is copied to a temporary file.
+    `cleanup` removes that.
     """
 
     def __init__(self, raw: File, codec: str, cleanup: ExitStack) -> None:

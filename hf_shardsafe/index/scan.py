@@ -60,7 +60,7 @@ class _Findings:
             self.key_checksums.extend(checksum_keys(list(map(attrgetter("key"), batch))))
 
     def with_stand_ins(self, batch: Batch) -> Batch:
-        """Damage holds a position, as a record with no key and no fields."""
+        """The batch with a record of no key and no fields for each damaged one, which so keeps its position."""
         return [
             Record("", (), (), item.offset, self.shard) if isinstance(item, CorruptRecord) else item for item in batch
         ]
@@ -91,7 +91,10 @@ def scan(
     measure: Measure | None = None,
     segments: int = 0,
 ) -> ShardIndex:
-    """With `segments`, only the headers of a remote shard are fetched, in that many places at once."""
+    """Makes a shard's entry by reading its headers.
+
+    With `segments`, only the headers of a remote shard are fetched, in that many places at once.
+    """
     hidden_names: set[str] = set()
     parsing = replace(parsing, wanted=measure.wanted if measure else no_field, on_hidden=hidden_names.add)
     findings, restarts, inflated_size = _Findings(shard, measure), Restarts(), None
@@ -133,7 +136,7 @@ def scan(
 
 
 def _is_sound(file: File) -> bool:
-    """A scan that skips damage also ends on a corrupt stream, whose checksums must not be taken for the right ones."""
+    """Whether the file passed its checks. A scan that skips damage also gets to the end of a corrupt one."""
     try:
         file.check()
     except ShardError:
@@ -144,7 +147,10 @@ def _is_sound(file: File) -> bool:
 def _skim(
     session: Session, storage: StorageConfig, shard: Shard, shard_format: Format, parsing: ParseOptions, segments: int
 ) -> list[Batch] | None:
-    """None at any sign of trouble: a scan from the start then tells a misplaced cut from damage."""
+    """The records of a remote shard, from its headers alone, which are fetched in several places at once.
+
+    Returns None at any error. A scan from the start then tells a misplaced cut from damage.
+    """
     size, pool = session.probe(shard, storage).size or 0, session.pool("skim")
 
     def cut(segment: int) -> int | None:
@@ -173,7 +179,10 @@ def _paged(offsets: Iterable[int], key_checksums: Iterable[int]) -> tuple[list[i
 def from_offset_list(
     session: Session, storage: StorageConfig, shard: Shard, shard_format: Format, listing: bytes
 ) -> ShardIndex | None:
-    """Lines of "offset length", as the tfrecord package and DALI write. None unless they tile the shard."""
+    """A shard's entry from lines of "offset length", as the tfrecord package and DALI write them.
+
+    Returns None unless they cover the shard exactly.
+    """
     try:
         starts, lengths = np.array(listing.split(), dtype=np.int64).reshape(-1, 2).T
     except (ValueError, OverflowError):

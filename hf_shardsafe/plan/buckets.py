@@ -84,7 +84,7 @@ class Buckets:
         return self._rows
 
     def add(self, row: Waiting) -> None:
-        """Call `take` until it gives None before adding the next."""
+        """Lets a row wait. Call `take` until it gives None before adding the next."""
         self._newest = bucket = self._by_key[row.key]
         bucket.by_arrival[row.arrival] = row
         insort(bucket.by_length, row)

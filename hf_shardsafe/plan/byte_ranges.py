@@ -64,7 +64,10 @@ class ByteRange(NamedTuple):
         return max(size, 1)
 
     def part(self, start: int, stop: int) -> ByteRange:
-        """Some of the unread part. Of a shard that is cut by bytes, only the first part follows a known record."""
+        """The fractions `start` to `stop` of the unread part, as a range of their own.
+
+        Of a shard that is cut by bytes, only the first part follows a known record.
+        """
         if start == self.unread_start:
             return self._replace(stop=stop)
         strided = self.after and not self.after.shard_size

@@ -21,7 +21,7 @@ def derive_key(*parts: object) -> int:
 
 
 def permutation(size: int, key: int) -> Integers:
-    """Order `range(size)` by a SplitMix64 stream, whose values never tie."""
+    """A permutation of `range(size)` that `key` fixes. It sorts a SplitMix64 stream, whose values never tie."""
     mixed = np.arange(size, dtype=np.uint64)
     mixed *= np.uint64(0x9E3779B97F4A7C15)
     mixed += np.uint64(key)

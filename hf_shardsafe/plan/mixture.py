@@ -16,9 +16,10 @@ _PERIOD = 4096
 
 
 class Mixture:
-    """A line of phases. In each, source `i` supplies `phase[i]` records at an even rate.
+    """The order of a mix of counted sources, as a row of phases.
 
-    Counts at the edges of a scope need no seed, which only orders the draws inside it.
+    In each phase, source `i` supplies `phase[i]` records at an even rate. The counts at the edges of a scope need no
+    seed, which only orders the draws inside it.
     """
 
     def __init__(self, phases: Sequence[Sequence[int]]) -> None:

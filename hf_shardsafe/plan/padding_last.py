@@ -10,17 +10,17 @@ from hf_shardsafe.plan.schedule import Read, Schedule, Topology, quota
 
 
 def last_batch_size(total: int, world_size: int, batch_size: int) -> int:
-    """The same on every rank, with padding."""
+    """The size of the last batch, which padding makes the same on every rank."""
     return (quota(total, world_size, 0, "pad") - 1) % batch_size + 1
 
 
 def records_in_last_step(total: int, world_size: int, last_batch: int) -> int:
-    """On all ranks together, without padding."""
+    """How many records the last batches of all ranks hold together, not counting padding."""
     return total - (quota(total, world_size, 0, "pad") - last_batch) * world_size
 
 
 def padded_last(total: int, topology: Topology, last_batch: int, rank: int, worker: int) -> list[Read]:
-    """What a worker reads. Its batches have the sizes that they have in the usual split."""
+    """What a worker reads when the padding stands last. Its batches have the same sizes as in the usual split."""
     schedule = Schedule(total, topology, shorten=False)
     records = records_in_last_step(total, topology.world_size, last_batch)
     padding_before = max(rank * last_batch - records, 0)

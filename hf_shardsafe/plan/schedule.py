@@ -14,7 +14,7 @@ Remainder = Literal["pad", "drop", "keep"]
 
 
 class Topology(NamedTuple):
-    """`num_workers` is 1 where the main process reads."""
+    """The shape of a job. `num_workers` is 1 where the main process reads."""
 
     world_size: int = 1
     num_workers: int = 1
@@ -50,10 +50,10 @@ def quota(total: int, world_size: int, rank: int, remainder: Remainder) -> int:
 
 
 class Schedule:
-    """One cut of `total` records. Step `t` of a rank comes from its worker `t % num_workers`.
+    """How `total` records are divided on one topology. Step `t` of a rank comes from its worker `t % num_workers`.
 
-    The workers' shares always partition the dataset. Padding and dropping only change how much of its share the
-    worker with the last step delivers, so neither leaves a trace in what a later cut receives.
+    The workers' shares always partition the dataset. Padding and dropping only change how much of its share the worker
+    with the last step delivers, so neither leaves a trace in what a later cut receives.
     """
 
     def __init__(self, total: int, topology: Topology, *, shorten: bool = True) -> None:
@@ -177,7 +177,7 @@ class EpochPlan:
 
 
 class GlobalPlan:
-    """Every step takes the next `world_size * batch_size` positions of one order, whatever the topology."""
+    """An epoch in which each step takes the next `world_size * batch_size` positions of one order, on any topology."""
 
     def __init__(self, total: int, history: History, topology: Topology) -> None:
         self._total = total
@@ -196,7 +196,10 @@ class GlobalPlan:
 
 
 class _GlobalSteps:
-    """Whole steps take their positions rank by rank. What is left after them, the tail, is divided evenly."""
+    """The positions in each step of a `GlobalPlan`.
+
+    Whole steps take theirs rank by rank. What is left after them, the tail, is divided evenly.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
@@ -204,7 +207,7 @@ class _GlobalSteps:
         self._whole_steps, self._tail = divmod(schedule.total, self._world * self._size)
 
     def _position(self, rank: int, index: int) -> int | None:
-        """Of the rank's record number `index`. None is padding."""
+        """The position of a rank's record number `index`, or None if that is padding."""
         step, within = divmod(index, self._size)
         if step < self._whole_steps:
             return (step * self._world + rank) * self._size + within
@@ -224,7 +227,10 @@ class _GlobalSteps:
         return [(repeated, repeated + 1) if at is None else (at, at + 1) for at in positions]
 
     def unread(self, stage: Stage) -> list[Span]:
-        """In their order. A shortened batch has held its last record back, and a slow rank whole batches."""
+        """The positions that a stage has left unread, in their order.
+
+        A shortened batch has held its last record back, and a slow rank whole batches.
+        """
         delivered = [self._delivered(rank, stage.steps_of(rank)) for rank in range(self._world)]
         untouched = -(-max(delivered) // self._size)  # the first step that no rank has begun
         spans: list[Span] = []

@@ -42,7 +42,7 @@ def blocks_for_job(ranks: int) -> int:
 
 
 def block_length(records: int, shards: int, size: int, ranks: int = 1) -> int:
-    """Records per block: long reads first, unless that leaves too few blocks to mix."""
+    """How many records a block has. Long reads are preferred, unless that leaves too few blocks to mix."""
     long_read = _LONG_READ_BYTES * records // max(size, 1)
     ample = records // max(_AMPLE_BLOCKS, _BLOCKS_PER_SHARD * shards)
     length = max(ample, min(long_read, records // _FEWEST_BLOCKS))
@@ -50,7 +50,7 @@ def block_length(records: int, shards: int, size: int, ranks: int = 1) -> int:
 
 
 def lane_count(seekable: bool) -> int:
-    """More blocks side by side mix better, but each costs a read for every window."""
+    """How many blocks are read side by side. More of them mix better, but each costs a read for every window."""
     return SEEKING_LANES if seekable else WHOLE_SHARD_LANES
 
 
@@ -64,13 +64,13 @@ def cut_blocks(counts: Integers, seekable: NDArray[np.bool_], length: int) -> Ru
 
 
 def even_blocks(records: int, ranks: int) -> Runs:
-    """Blocks for a line whose positions are not a shard's records."""
+    """Blocks for a dataset whose indexes are not the records of shards, such as a batched one."""
     length = block_length(records, 1, records * _TYPICAL_ROW_BYTES, ranks)
     return cut_blocks(np.array([records]), np.array([True]), length)
 
 
 def scatter(blocks: Runs, epoch: tuple[int, ...]) -> Runs:
-    """The epoch's line. No seed enters, so ranks with different seeds still share it."""
+    """The blocks in an epoch's order. No seed enters, so ranks with different seeds still share it."""
     key = derive_key("scatter", epoch)
     if len(blocks) == 1:  # turn a lone block, or its records would never change rank
         ((start, stop),) = blocks
@@ -90,7 +90,7 @@ class Group:
     key: int
 
     def edges(self, window: int) -> list[int]:
-        """Where each block stands when `window` begins. The stagger keeps windows the same size."""
+        """For each block, its first record in `window`. The blocks are staggered to keep windows the same size."""
         count, lanes = self.windows, len(self.blocks)
         return [a + ((b - a) * window + lane * count // lanes) // count for lane, (a, b) in enumerate(self.blocks)]
 
@@ -111,7 +111,7 @@ class Group:
         return permutation(end - first, derive_key(self.key, window))[max(start - first, 0) : stop - first]
 
     def records(self, window: int, start: int, stop: int) -> Integers:
-        """The same picks, as positions in the unshuffled line."""
+        """The records at positions `start` to `stop` of a window, as indexes of the unshuffled dataset."""
         slices = zip(self.edges(window), self.edges(window + 1), strict=True)
         return np.concatenate([np.arange(a, b, dtype=np.int64) for a, b in slices])[self.picks(window, start, stop)]
 

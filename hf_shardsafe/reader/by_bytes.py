@@ -20,7 +20,10 @@ PlacedRecords = list[tuple[tuple[int, int, int | None], Item]]
 
 
 def _search_bytes(range_bytes: int, record_bytes: int) -> int:
-    """What to fetch first at a cut. Three records mostly save further requests, but cost a short range too much."""
+    """How much to fetch first in the search for a record's start at a cut.
+
+    Three records' worth mostly saves further requests, but would cost a short range too much.
+    """
     return min(max(range_bytes // 64, record_bytes // 2), 3 * record_bytes) + _HEADERS_AT_A_CUT_BYTES
 
 
@@ -58,7 +61,7 @@ def _is_strided(context: Context, catalog: Catalog, byte_range: ByteRange) -> bo
 def read_byte_range(
     context: Context, catalog: Catalog, byte_range: ByteRange, parsing: ParseOptions
 ) -> Iterator[PlacedRecords]:
-    """The range's records with their places."""
+    """The records of a range in batches, each with the place from which reading can go on after it."""
     number, after = byte_range.shard, byte_range.after
     shard, strided = catalog.shards[number], _is_strided(context, catalog, byte_range)
     start: int | None = after.offset if after else 0

@@ -25,12 +25,12 @@ def mention_inflating(catalog: Catalog, number: int) -> None:
 
 
 def read_shard(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
-    """A whole shard, with no need of an index."""
+    """The records of a whole shard, which needs no index."""
     return read_range(context, catalog, number, 0, None, parsing)
 
 
 def read_shard_noting_count(context: Context, catalog: Catalog, number: int, parsing: ParseOptions) -> Iterator[Batch]:
-    """A whole shard, for a reader that does not depend on the count that another tool states for it."""
+    """The records of a whole shard. If another tool states a wrong count for it, that is only a warning."""
     if catalog.has_offsets(number):
         total = catalog.count(context.session, number)
         yield from read_span(context, catalog, number, 0, total, total, parsing) if total else ()
@@ -85,7 +85,10 @@ def read_span(
 def _aligned(
     context: Context, catalog: Catalog, number: int, first: int, stop: int, batches: Iterator[Batch]
 ) -> Iterator[Batch]:
-    """Each record at the position that its offset has in the index, and damage at the positions of the lost ones."""
+    """For a read that skips damage: exactly one item for each indexed record from `first` to `stop`.
+
+    A record that was lost to damage gets a `CorruptRecord` in its place.
+    """
     offsets, compares_keys = Offsets(catalog, context.session), catalog.entry(context.session, number).has_key_checksums
     places = (offsets.locate(number, record) for record in range(first, stop))
     place = next(places, None)

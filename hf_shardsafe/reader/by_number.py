@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_shardsafe.formats.base import Batch, ParseOptions
+from hf_shardsafe.formats.base import FAR, Batch, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex, checksum_keys
 from hf_shardsafe.index.offsets import Offsets
@@ -23,7 +23,6 @@ from hf_shardsafe.reader.sizes import held_bytes, leaves_most_unread
 _CLOSE_BYTES = 64 << 10  # a gap that is cheaper to read through than to make another request for
 _PIECE_BYTES = 4 << 20
 _SKIMMED_TOGETHER = 8
-_FAR = 1 << 62
 
 
 class _Piece(NamedTuple):
@@ -102,7 +101,7 @@ def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool
 def _widest_gap(catalog: Catalog, entry: ShardIndex, skims: bool) -> int:
     """How many bytes between two records are read through, because starting anew would cost more."""
     if not catalog.serves_ranges or (entry.compression and not entry.restart_points):
-        return _FAR
+        return FAR
     if entry.compression:
         return (entry.inflated_size or 0) // entry.restart_points
     return 0 if skims else _CLOSE_BYTES

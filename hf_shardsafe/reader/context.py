@@ -69,20 +69,20 @@ class Context:
     expected_bytes: int | None = None
 
     def shared_by(self, readers: int) -> Context:
-        """For each of several inputs that are read side by side."""
+        """The context of each of several inputs that are read side by side, and so divide the memory."""
         readers = max(readers, 1)
         expected_bytes = self.expected_bytes and self.expected_bytes // readers
         return replace(self, sharers=self.sharers * readers, expected_bytes=expected_bytes)
 
     def for_lanes(self, lanes: int, buffer_size: int, *, may_defer: bool = False) -> Context:
-        """For each of the lanes that fill a shuffle's windows of `buffer_size` records."""
+        """The context of each of the lanes that fill a shuffle's windows of `buffer_size` records."""
         window = Window(buffer_size, self.sharers) if may_defer else None
         if lanes == 1:  # it reads as one does in order, with the half that the window leaves
             return replace(self.shared_by(2), lane_records=0, window=window)
         return replace(self.shared_by(lanes), lane_records=-(-buffer_size // lanes), window=window)
 
     def buffer_bytes(self, limits: Limits) -> int:
-        """This reader's share."""
+        """This reader's share of the limit `buffer_bytes`."""
         return limits.buffer_bytes // self.sharers
 
     def _lane_bytes(self, record_bytes: int, limits: Limits) -> int:
@@ -93,7 +93,7 @@ class Context:
         return FAR if self.expected_bytes is None else max(self.expected_bytes // _READS_IF_SHORT, _SHORTEST_READ)
 
     def read_ahead(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS, span_bytes: int = FAR) -> ReadAhead:
-        """How a remote span is fetched."""
+        """How long and how many the requests for a remote span may be, within this reader's memory."""
         usual, longest = self._usual_read_ahead(record_bytes, limits, span_bytes), self._longest_expected_read()
         if self.expected_bytes is None or longest >= usual.longest:
             return usual
@@ -101,9 +101,10 @@ class Context:
         return ReadAhead(min(usual.first, longest), longest, depth)
 
     def _usual_read_ahead(self, record_bytes: int, limits: Limits, span_bytes: int) -> ReadAhead:
-        """A lane keeps its part of the next window in flight while the current one is consumed.
+        """The read-ahead of a reader that is not expected to stop soon.
 
-        Its first request is short, since a window waits for every lane. Later ones grow, since each costs CPU time.
+        A lane keeps its part of the next window in flight while the current one is consumed. Its first request is
+        short, since a window waits for every lane. Later ones grow, since each costs CPU time.
         """
         if not self.lane_records:
             longest = _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, FULL_READ_AHEAD.longest)
@@ -121,11 +122,14 @@ class Context:
         return ReadAhead(min(first, longest), longest, depth)
 
     def chunk(self, record_bytes: int, limits: Limits = _DEFAULT_LIMITS, *, remote: bool = False) -> int:
-        """Bytes to parse at a time."""
+        """How many bytes to parse at a time."""
         return min(self._usual_chunk(record_bytes, limits, remote), self._longest_expected_read())
 
     def _usual_chunk(self, record_bytes: int, limits: Limits, remote: bool) -> int:
-        """Every open span holds a chunk's records, so a lane takes what a window needs."""
+        """The chunk of a reader that is not expected to stop soon.
+
+        Every open span holds a chunk's records, so a lane takes only about what a window needs.
+        """
         if not self.lane_records:
             return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, CHUNK_BYTES)
         # A remote lane holds this many bytes in any case. Small records are mostly padding, which is not kept.
@@ -140,7 +144,7 @@ class Context:
         return replace(self, epoch=epoch, visit=(*self.visit, number))
 
     def frozen(self) -> Context:
-        """The order of epoch 0, which decides what `take`, `skip` and `shard` select."""
+        """This context with the order of epoch 0, which decides what `take`, `skip` and `shard` select."""
         return replace(self, epoch=(0,), ranks=1)
 
 
@@ -150,14 +154,19 @@ def _clamped(value: int, lowest: int, highest: int) -> int:
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc hands freed chunks back to the kernel, which must then map them in again, until it has seen a large
-    block freed. This one is never touched, so it costs nothing."""
+    """Makes glibc keep freed chunks, and not hand them back to the kernel, which must then map them in again.
+
+    It does so once it has seen a large block freed. This one is never touched, so it costs nothing.
+    """
     bytes(_LARGE_BLOCK)
 
 
 @contextmanager
 def reading(epoch: int = 0, ranks: int = 1, *, is_rest: bool = False) -> Iterator[Context]:
-    """`is_rest`: this is only what was left of a share, which may be too few records to judge an error rate by."""
+    """The context of one pass. On leaving, it reports skipped records and closes the threads and connections.
+
+    `is_rest` says that the pass reads only what was left of a share, which may be too little to judge an error rate by.
+    """
     _keep_freed_memory()
     with Session() as session:
         context = Context(session, (epoch,), ranks=ranks, visit=(epoch,))

@@ -26,7 +26,7 @@ _MOST_REMEMBERED = 4096
 
 
 def fetch_range(session: Session, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
-    """Bytes that a parser has found to be in the shard."""
+    """Bytes that a parser has found to be in the shard. Raises if the shard has become too short for them."""
     if shard.is_local:
         with closing(session.open(shard, storage)) as file:
             data = file.read(start, stop - start)
@@ -92,7 +92,11 @@ def _completed(item: Item, due: dict[int, Deferred], parsing: ParseOptions) -> I
 
 @dataclass
 class FilterUse:
-    """How many of the remote payloads that were left to a filter are read after all. Each read is then a wait."""
+    """Counts how many of the remote payloads that wait for a filter are read after all.
+
+    Each such read is a wait for the server, so for a filter that keeps most records it is quicker to fetch them all
+    ahead.
+    """
 
     offered: int = 0
     offered_bytes: int = 0

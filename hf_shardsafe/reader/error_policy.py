@@ -42,7 +42,7 @@ class ErrorBudget:
         self._of_steps: dict[Hashable, ErrorBudget] = {}
 
     def of_step(self, step: Hashable) -> ErrorBudget:
-        """A map counts its own calls, since the steps before it change how many rows there are."""
+        """The separate budget of one map, since the steps before it change how many rows there are."""
         if step not in self._of_steps:
             self._of_steps[step] = ErrorBudget(quiet=self._quiet, wording=_OF_A_FUNCTION)
         return self._of_steps[step]
@@ -57,12 +57,12 @@ class ErrorBudget:
         self._judge(max(self.read + self.skipped, _EARLY_SAMPLE))
 
     def skip_late(self, error: ShardError, rate: float | None) -> None:
-        """For a record that was counted as read, and one of whose fields failed when it was first used."""
+        """Skips a record that was already counted as read, because a field failed when it was first used."""
         self.read = max(self.read - 1, 0)
         self.skip(error, rate)
 
     def mention(self, error: ShardError) -> None:
-        """Damage that cost no record."""
+        """Warns of damage that cost no record."""
         if not self._quiet:
             warn(f"Read past {error}")
 

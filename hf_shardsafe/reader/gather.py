@@ -40,7 +40,10 @@ def _writable_bytes(size: int) -> Any:
 
 
 class Gatherer:
-    """Serves one pass, and gives up on it if more than a few bunches have to be read twice."""
+    """Reads the slices of a shuffle's windows in bunches, each parsed at once.
+
+    If more than a few bunches in a pass have to be read twice, `suits` turns false.
+    """
 
     def __init__(self, context: Context, catalog: Catalog, parsing: ParseOptions) -> None:
         self._context, self._catalog, self._parsing = context, catalog, parsing

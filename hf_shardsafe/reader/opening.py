@@ -48,7 +48,10 @@ def open_catalog(
     sampled_fields: Callable[[str], bool] | None,
     key_split_is_explicit: bool,
 ) -> tuple[Catalog, Sample]:
-    """`index` is the option of that name. Unless the user chose a key rule, that of a published index is taken."""
+    """The catalog of some shards, and the sample that it was made from.
+
+    `index` is the option of that name. Unless the user chose a key rule, that of a published index is taken.
+    """
     with Session() as session:
         sample = take_sample(session, storage, shards, shard_format, replace(parsing, wanted=sampled_fields))
         discovery = Discovery(session, storage, lister, shards, shard_format)
@@ -85,7 +88,10 @@ def with_further_fields(catalog: Catalog, sample: Sample, sampled_fields: Callab
 
 @dataclass
 class Sample:
-    """A payload of more than 1 MiB is `Deferred` here, and can be read at any time."""
+    """The first records of a few shards, and what they show of the rest.
+
+    A payload of more than 1 MiB is `Deferred` here, and can be read at any time.
+    """
 
     records: list[Record] = field(default_factory=list)
     #: A hash of each shard's first bytes, and each shard's size.
@@ -207,7 +213,10 @@ def _is_enough(records: list[Record], fewest: int, file: File) -> bool:
 def take_sample(
     session: Session, storage: StorageConfig, shards: Sequence[Shard], shard_format: Format, parsing: ParseOptions
 ) -> Sample:
-    """Damage is left for the reader that owns it to report, unless there is nothing else to go by."""
+    """Reads the first records of up to four shards that are spread over the list.
+
+    Damage is left for the reader that owns it to report, unless there is nothing else to go by.
+    """
     parsing = replace(parsing, unsorted=True)
     spread = sorted({turn * (len(shards) - 1) // (_SHARDS - 1) for turn in range(_SHARDS)}) if shards else []
 
@@ -236,7 +245,7 @@ def take_sample(
 
 
 def _mention_costs(sample: Sample, shards: Sequence[Shard], storage: StorageConfig) -> None:
-    """What a compressed stream does not let a reader avoid."""
+    """Warns where a compressed shard takes much memory or much inflating, which no reader can avoid."""
     if sample.inflater_bytes > storage.limits.buffer_bytes // 2:
         warn(
             f"Shards such as {shards[0].url} were compressed with a zstd window of {sample.inflater_bytes >> 20:,} "

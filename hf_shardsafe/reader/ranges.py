@@ -180,8 +180,10 @@ class RangeReader:
         return Deferred(offset, size, partial(fetch_range, self._context.session, self._shard, self._catalog.storage))
 
     def _a_turn_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Skim the lane's part of the next window on another thread. Each record takes a request, so a window
-        would be slow to fill if the lanes took turns."""
+        """The batches, with the lane's part of the next window skimmed ahead on another thread.
+
+        Each record takes a request, so a window would be slow to fill if the lanes took turns.
+        """
         pool, count = self._context.session.pool("skim"), self._context.lane_records or _SKIMMED_AHEAD
         ready = collect(batches, count)
         while (first := next(ready, None)) is not None:
@@ -190,7 +192,7 @@ class RangeReader:
             ready = following.result()
 
     def _within_room(self, window: Window, batch: Batch) -> Batch:
-        """For a shard that cannot seek: once the window is full, a batch's payloads go to a temporary file."""
+        """Moves a batch's payloads to a temporary file if the window is full. It is for shards that cannot seek."""
         payloads = chain.from_iterable([item.payloads for item in batch if type(item) is Record])
         size = sum(map(len, filter(None, payloads)))
         if window.held + size <= window.room(self._limits):
@@ -212,7 +214,7 @@ class RangeReader:
 
 
 def open_for_a_look(session: Session, catalog: Catalog, number: int, search_bytes: int = 0) -> File:
-    """A shard of which only a few headers will be read, after a search through about `search_bytes`."""
+    """Opens a shard of which only a few headers will be read, after a search through about `search_bytes`."""
     shard = catalog.shards[number]
     if shard.is_local or not catalog.serves_ranges:
         return session.open(shard, catalog.storage)

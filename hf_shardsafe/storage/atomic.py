@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 
 def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
-    """Readers see the old file or the whole new one."""
+    """Writes a file so that other processes see either the old one or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -26,7 +26,10 @@ def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
 
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[bool]:
-    """Yield False if another process kept the lock. Where no lock can be made, go on without one."""
+    """Holds a lock on `path` against other processes. Yields False if it was not free within `seconds`.
+
+    Where the file system cannot make a lock, it yields True without one.
+    """
     with ExitStack() as stack:
         free = True
         try:

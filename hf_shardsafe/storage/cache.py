@@ -25,7 +25,7 @@ def _checksum(page: bytes) -> bytes:
 
 
 class CachedRemote:
-    """Keeps aligned pages, so that a differently shuffled epoch finds them too."""
+    """A remote file whose bytes are kept on disk in aligned pages, which an epoch in any order can reuse."""
 
     def __init__(self, shard: Shard, remote: Remote, storage: StorageConfig) -> None:
         self.metadata = remote.metadata
@@ -49,7 +49,7 @@ class CachedRemote:
         return b"".join(wanted)
 
     def _pages(self, name: str, numbers: range) -> dict[int, bytes]:
-        """Each run of pages that the disk lacks is fetched in one request."""
+        """The pages with these numbers. Each run of pages that the disk lacks is fetched in one request."""
         pages = {number: self._load(f"{name}-{number}") for number in numbers}
         runs = [list(run) for is_held, run in groupby(numbers, lambda number: bool(pages[number])) if not is_held]
         for run in runs:
@@ -60,7 +60,7 @@ class CachedRemote:
         return pages
 
     def _load(self, name: str) -> bytes:
-        """Empty if the page is absent or damaged."""
+        """A page from the disk, or no bytes if it is absent or damaged."""
         try:
             stored = (self._folder / name).read_bytes()
             os.utime(self._folder / name)

@@ -36,7 +36,7 @@ class TransientError(Exception):
 
 
 class RefusedError(StorageError):
-    """Some servers also say this of files that do not exist."""
+    """The server refused a request. Some servers answer so for a file that does not exist."""
 
 
 class AccessDeniedError(RefusedError, PermissionError):
@@ -120,7 +120,10 @@ def _network_failure(url: str, error: Exception) -> Exception | None:
 
 
 def classify(url: str, error: Exception) -> Exception:
-    """A `TransientError`, or the error to raise. A library's own text may quote the request, query and all."""
+    """Turns a library's exception into a `TransientError` if another attempt may help, or else the error to raise.
+
+    The library's own text is mostly left out, since it may quote the request with its signature.
+    """
     if isinstance(error, ShardSafeError | TransientError | ImportError):
         return error
     if known := _stated_status(url, error) or _network_failure(url, error):

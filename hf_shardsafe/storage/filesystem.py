@@ -32,8 +32,8 @@ class FsspecPath(NamedTuple):
 
 
 def open_filesystem(url: str, storage: StorageConfig) -> FsspecPath:
-    """fsspec keeps one instance per process and thread, so none that is returned has crossed a fork."""
-    global _owner
+    """The file system of a URL, and the path in it. It is safe to call after a fork."""
+    global _owner  # fsspec itself keeps one instance for each process and thread
     if _owner != os.getpid():
         _owner = os.getpid()
         fsspec.asyn.reset_lock()  # older releases keep the parent's event loop, whose thread is gone
@@ -60,6 +60,8 @@ def version_of(info: Mapping[str, Any]) -> str | None:
 
 
 class FsspecFile:
+    """A `Remote` on any fsspec file system."""
+
     def __init__(self, shard: Shard, storage: StorageConfig, opened: FsspecPath, stop: StopSignal) -> None:
         self.metadata = storage.metadata_of(shard)
         self.metadata.version = self.metadata.version or shard.version
@@ -111,7 +113,7 @@ class FsspecFile:
             self._retried(self._inspect)
 
     def close(self) -> None:
-        """The file system owns the connections."""
+        """Does nothing, since the file system owns the connections."""
 
 
 class S3File(FsspecFile):

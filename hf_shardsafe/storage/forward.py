@@ -14,6 +14,8 @@ Chunks = Generator[tuple[int, bytes], None, None]
 
 
 class ForwardFile(ABC):
+    """A `File` over a stream of chunks. Reading forward is cheap, and going far back starts the stream again."""
+
     def __init__(self) -> None:
         self._chunks: Chunks | None = None
         self._held: deque[tuple[int, bytes]] = deque()
@@ -21,11 +23,11 @@ class ForwardFile(ABC):
 
     @abstractmethod
     def _chunks_from(self, offset: int) -> Chunks:
-        """Adjacent (position, bytes) pairs. The first begins at or before `offset`."""
+        """The stream, as adjacent (position, bytes) pairs. The first begins at or before `offset`."""
 
     @property
     def reached(self) -> int:
-        """The end of what the stream has given."""
+        """The offset up to which the stream has been read."""
         return self._end
 
     def _worth_jumping(self, distance: int) -> bool:
@@ -52,7 +54,7 @@ class ForwardFile(ABC):
         return b"".join([memoryview(data)[max(offset - at, 0) : stop - at] for at, data in held if at < stop])
 
     def _read_large(self, offset: int, stop: int) -> bytes:
-        """Chunks are let go as they are copied, so that a large member is in memory only once."""
+        """Reads a long range piece by piece, so that its bytes are in memory only once."""
         whole = io.BytesIO()
         while offset < stop and (piece := self.read(offset, min(stop - offset, _LARGE_READ // 8))):
             offset += whole.write(piece)

@@ -31,7 +31,7 @@ class _Body:
     end: int | None
 
     def read(self, size: int, *, wary: bool) -> bytes:
-        """One long read saves a copy, but loses what it has if the connection stalls. A wary one loses nothing."""
+        """The next bytes. A long read saves a copy, but loses them if the connection stalls. A `wary` one does not."""
         piece = self.response.read1(min(size, _PIECE)) if wary else self.response.read(min(size, _LONGEST_PIECE))
         self.position += len(piece)
         traffic.total += len(piece)
@@ -40,7 +40,7 @@ class _Body:
 
 @dataclass
 class _Transfer:
-    """One range on its way, over however many attempts."""
+    """The progress of fetching one range, over however many attempts."""
 
     position: int
     stop: int
@@ -61,6 +61,8 @@ class _Transfer:
 
 
 class HttpFile:
+    """A `Remote` on an HTTP server or the Hub."""
+
     def __init__(self, shard: Shard, storage: StorageConfig, link: Link, stop: StopSignal) -> None:
         self.metadata = storage.metadata_of(shard)
         self._shard, self._storage = shard, storage
@@ -110,7 +112,10 @@ class HttpFile:
             finish(body.response)
 
     def _ended_early(self, body: _Body, transfer: _Transfer) -> None:
-        """With no length given, the end of the file looks like a dropped connection until it comes twice."""
+        """Handles a body that stopped short, as a dropped connection or as the end of the file.
+
+        With no length given, the two look alike. It counts as the end once two answers stop at the same byte.
+        """
         self._stop.check()
         if self.metadata.size is not None or body.position != transfer.furthest_end:
             transfer.furthest_end = max(transfer.furthest_end, body.position)
@@ -128,7 +133,7 @@ class HttpFile:
         return None
 
     def _request(self, start: int, stop: int) -> _Body | None:
-        """None if the file ends before `start`."""
+        """Asks for a range and returns the open answer, or None if the file ends before `start`."""
         target = self._link.target()
         try:
             response = self._get(target, {"Range": f"bytes={start}-{stop - 1}"})

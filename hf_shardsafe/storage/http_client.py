@@ -39,6 +39,8 @@ class Client(Protocol):
 
 
 class HttpClient:
+    """Sends requests through urllib3, over connections that `stop` can break at any time."""
+
     def __init__(self, limits: Limits, stop: StopSignal) -> None:
         self._timeout = limits.stall_seconds
         self._stop = stop
@@ -132,7 +134,10 @@ def _system_context() -> ssl.SSLContext:
 
 @cache  # reading a bundle costs more than a handshake
 def _tls_context(bundles: tuple[str, ...], folders: str) -> ssl.SSLContext:
-    """A named bundle takes the place of the system's store and of certifi's. Folders add to either."""
+    """The TLS settings that trust the certificates in `bundles`, or else the system's and certifi's.
+
+    Those in `folders` are trusted in either case.
+    """
     context = urllib3.util.create_urllib3_context() if bundles else _system_context()
     for path in [*(bundles or [certifi.where()]), *filter(os.path.isdir, folders.split(os.pathsep))]:
         try:

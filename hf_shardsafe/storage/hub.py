@@ -35,7 +35,7 @@ class HubPath(NamedTuple):
 
 
 def parse_hub(url: str) -> HubPath | None:
-    """A place in a repo. A bucket is not one: it has no revisions, and its files can change."""
+    """The repo, revision and path in an `hf://` URL. None for other URLs, and for a bucket, which has no revisions."""
     if (match := _REPO_URL.fullmatch(url)) is None:
         return None
     return HubPath(match["kind"] or "models", match["repo"], unquote(match["revision"] or "main"), match["path"] or "")

@@ -57,7 +57,7 @@ class Link:
         return self._url
 
     def succeeded(self) -> None:
-        """The target gave bytes."""
+        """Notes that the target has given bytes."""
 
     def replace(self, target: str, status: int | None) -> bool:
         """Whether a new target may do better than this one, which answered `status` or not at all."""
@@ -79,7 +79,7 @@ def plain_link(shard: Shard, storage: StorageConfig, client: Client) -> Link:
 
 
 class HubLink(Link):
-    """Asks the Hub for a signed link once, and again when that one expires."""
+    """The link to a file on the Hub. It asks for a signed link once, and again when that one expires."""
 
     def __init__(self, shard: Shard, storage: StorageConfig, client: Client) -> None:
         super().__init__(client, *hub_request(shard.location, storage), hub_origins(storage))
@@ -103,7 +103,7 @@ class HubLink(Link):
         return shared_link(key, self._resolve, self._rejected)
 
     def _resolve(self) -> str:
-        """A link that was asked for without a Range is good for every range."""
+        """Asks the Hub for a signed link. The request has no Range, so the link is good for every range."""
         url, self._is_borrowed = self._url, False
         for _ in range(MOST_REDIRECTS):
             response = self.send("HEAD", url, {})
@@ -119,7 +119,7 @@ class HubLink(Link):
         raise too_many_redirects(self._shard)
 
     def _is_resolver(self, url: str) -> bool:
-        """A mirror may send the request on to the Hub, and a renamed repo to its new name."""
+        """Whether a URL is still a Hub's resolver, as after a redirect by a mirror or a renamed repo."""
         _, marker, file = urlsplit(self._url).path.partition("/resolve/")
         return server_of(url) in self._trusted or urlsplit(url).path.endswith(marker + file)
 
@@ -151,7 +151,7 @@ class HubLink(Link):
 
 
 def _private_folder() -> Path | None:
-    """This period's folder, or None where it cannot be kept from other users."""
+    """The folder for this half hour's signed links, or None where it cannot be kept from other users."""
     if not hasattr(os, "getuid"):
         return None
     try:

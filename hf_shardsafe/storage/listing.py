@@ -38,7 +38,7 @@ Entries = dict[str, Shard | None]
 
 
 def expand(pattern: str, limits: Limits) -> list[str]:
-    """Apply `::` lists and brace ranges."""
+    """The names that a pattern's `::` lists and brace ranges stand for. Globs are left as they are."""
     if pattern.lstrip().startswith("pipe:"):
         raise ShardSafeError(
             "pipe: URLs run a shell command, and are never run here. Give the shard's own URL instead "
@@ -54,7 +54,10 @@ def expand(pattern: str, limits: Limits) -> list[str]:
 
 
 def _fewest_names(pattern: str) -> int:
-    """A lower bound that needs no expanding. Beside a comma, ranges may be alternatives rather than factors."""
+    """At least how many names a brace pattern stands for, found without expanding it.
+
+    If it has a comma, its ranges may be alternatives, so their lengths are not multiplied.
+    """
     lengths = []
     for first, last, step in _RANGE.findall(pattern):
         lengths.append(abs(int(last) - int(first)) // max(int(step or 1), 1) + 1)
@@ -96,13 +99,13 @@ def _absolute(pattern: str, base: str) -> str:
 
 
 def _glob_local(pattern: str) -> list[str]:
-    """A broken link counts as a match, so that it is reported."""
+    """The local files that match a pattern. A broken link counts as a match, so that it is reported."""
     paths = glob.glob(pattern, recursive=True)
     return [with_slashes(path) for path in paths if os.path.isfile(path) or os.path.islink(path)]
 
 
 class Lister:
-    """Lists for one load. It remembers folders, so that looking for sidecars costs nothing more."""
+    """Finds the files of one load. It remembers folders, so that looking for sidecars costs nothing more."""
 
     def __init__(self, storage: StorageConfig) -> None:
         self._storage = storage
@@ -111,7 +114,10 @@ class Lister:
         self._folders: dict[str, Entries | None] = {}
 
     def resolve(self, patterns: Iterable[str], base: str) -> list[Shard]:
-        """Patterns keep their order and each one's matches are sorted. One that matches nothing is an error."""
+        """The shards that the patterns name, in the patterns' order. Each one's matches are sorted.
+
+        Relative patterns count from `base`. One that matches nothing is an error.
+        """
         urls = []
         for given in patterns:
             for pattern in expand(os.fspath(given), self._storage.limits):
@@ -153,7 +159,7 @@ class Lister:
 
     @staticmethod
     def _spell(pattern: str, name: str) -> str:
-        """A match, spelled as its pattern was."""
+        """The URL of a file that a pattern matched, with the protocol and revision as the pattern spelled them."""
         if (asked := parse_hub(pattern)) and (found := parse_hub(f"hf://{name}")):
             return pattern.removesuffix(asked.path) + found.path
         _, chain, rest = pattern.partition("::")

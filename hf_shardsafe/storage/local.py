@@ -20,7 +20,7 @@ _holding: WeakSet[LocalFile] = WeakSet()
 
 
 def with_slashes(path: str) -> str:
-    """Windows takes either separator, and the rest of the package splits paths at slashes."""
+    """The path with forward slashes, at which the rest of the package splits paths. Windows takes those too."""
     return path.replace(os.sep, "/")
 
 
@@ -108,7 +108,7 @@ class LocalFile:
         return b"".join(parts)
 
     def read_into(self, offset: int, target: memoryview) -> bool:
-        """Whether one call filled `target`."""
+        """Reads from `offset` into `target` with one system call. Returns whether that filled it."""
         got = self._call(self._reader.preadv, (target,), offset)
         traffic.total += got
         return got == len(target)

@@ -33,7 +33,7 @@ NO_READ_AHEAD = ReadAhead(_SMALL_REQUEST, 1 << 20, 0)
 
 
 class PrefetchedFile(ForwardFile):
-    """Nothing at or past `stop` is fetched unless it is read."""
+    """A remote `File` that fetches its next ranges on other threads, but none at or past `stop`."""
 
     def __init__(
         self, shard: Shard, remote: Remote, pool: Callable[[], Executor], read_ahead: ReadAhead, stop: int | None
@@ -87,7 +87,7 @@ class PrefetchedFile(ForwardFile):
                 future.cancel()
 
     def check(self) -> None:
-        """Each answer was checked as it came."""
+        """Does nothing, since each answer was checked as it came."""
 
     def close(self) -> None:
         super().close()

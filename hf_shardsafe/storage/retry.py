@@ -43,7 +43,7 @@ class RetryPolicy:
         self._failing_since: float | None = None
 
     def run(self, call: Callable[[], T]) -> T:
-        """Call into a file system library, whose errors come in many types."""
+        """Calls a function of a file system library until it succeeds, or until `failed` raises."""
         while True:
             try:
                 return call()

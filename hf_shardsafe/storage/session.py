@@ -37,7 +37,10 @@ def _join(pools: list[ThreadPoolExecutor]) -> None:
 
 
 class Session:
-    """Everything starts on first use and ends with `close`, so local reading starts no thread."""
+    """Owns the thread pools, connections and remembered results of one pass over the data.
+
+    Each starts on first use and ends with `close`, so local reading starts no thread.
+    """
 
     def __init__(self) -> None:
         self._is_exiting = sys.is_finalizing  # module globals may be gone by the time that `close` runs
@@ -59,14 +62,17 @@ class Session:
         return self._locks.setdefault(key, threading.Lock())
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """One result for all the threads of this pass that need it."""
+        """The result of `compute`, which is called only once for each `key` in this pass, whatever the thread."""
         with self.lock("once", key):
             if key not in self._results:
                 self._results[key] = compute()
             return cast(T, self._results[key])
 
     def pool(self, purpose: str) -> ThreadPoolExecutor:
-        """A task may wait only for tasks of another purpose, or a full pool would wait for itself."""
+        """The thread pool for one purpose, made on first use.
+
+        A task may wait only for tasks of another purpose, or a full pool would wait for itself.
+        """
         with self.lock("pools"):
             if purpose not in self._pools:
                 self._pools[purpose] = ThreadPoolExecutor(_THREADS, f"hf_shardsafe-{purpose}")
@@ -77,7 +83,7 @@ class Session:
         return self.pool("each").map(call, items) if parallel else map(call, items)
 
     def run_async(self, work: Coroutine[Any, Any, T]) -> T:
-        """On another thread, since a notebook's own loop is already running on this one."""
+        """Runs a coroutine to its end. That is done on another thread, since a notebook's loop occupies this one."""
         self._loop = self._loop or asyncio.new_event_loop()
         return self.pool("async").submit(self._loop.run_until_complete, work).result()
 
@@ -114,7 +120,7 @@ class Session:
         return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), read_ahead, stop)
 
     def read(self, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
-        """One range, in one request."""
+        """The bytes from `start` to `stop` of a shard, fetched in one request."""
         if shard.is_local:
             with closing(open_local(shard)) as file:
                 return file.read(start, stop - start)
@@ -122,7 +128,10 @@ class Session:
             return remote.fetch(start, stop)
 
     def read_if_present(self, shard: Shard, storage: StorageConfig, limit: int = 1 << 28) -> bytes | None:
-        """A small file that need not exist. Any other failure is raised, or ranks could reach different plans."""
+        """The content of a small file, or None if it does not exist.
+
+        Any other failure is raised, or ranks could reach different plans.
+        """
         try:
             if shard.is_local:
                 return self.read(shard, storage, 0, min(os.path.getsize(shard.url), limit))

@@ -25,7 +25,7 @@ def server_of(url: str) -> str:
 
 
 def split_folder(url: str) -> tuple[str, str]:
-    """The folder and the file name, without an HTTP query."""
+    """A URL's folder and its file name, without an HTTP query."""
     folder, _, name = (url.partition("?")[0] if is_http(url) else url).rpartition("/")
     return folder, name
 
@@ -109,7 +109,7 @@ class StorageConfig:
     answered: set[str] = field(default_factory=set, repr=False)
 
     def options_for(self, protocol: str) -> dict[str, Any]:
-        """As in datasets, options are given flat or under their protocol."""
+        """The storage options for one protocol. As in datasets, they are given flat or under its name."""
         if protocol in self.storage_options:
             options = dict(self.storage_options[protocol])
         else:
@@ -122,16 +122,16 @@ class StorageConfig:
 
 
 class File(Protocol):
-    """Bytes by offset. Reading forward is cheap in every implementation."""
+    """A file that is read by offset. Reading forward is cheap in every implementation."""
 
     shard: Shard
 
     @property
     def size(self) -> int | None:
-        """None while unknown."""
+        """The file's length, or None while that is unknown."""
 
     def read(self, offset: int, size: int) -> bytes:
-        """Short only at the end of what can be read."""
+        """Up to `size` bytes from `offset`. There are fewer only at the end of what can be read."""
 
     def check(self) -> None:
         """Raise if the bytes given so far are known to be unsound."""
@@ -140,15 +140,15 @@ class File(Protocol):
 
 
 class Remote(Protocol):
-    """One file on one kind of server."""
+    """A file on a server, from which ranges are fetched. Each kind of server has a class of its own."""
 
     metadata: RemoteMetadata
 
     def fetch(self, start: int, stop: int) -> bytes:
-        """Short only at the end of the file."""
+        """The bytes from `start` to `stop`. There are fewer only at the end of the file."""
 
     def probe(self) -> None:
-        """Fill in the size and the version."""
+        """Asks the server for the size and the version, unless `metadata` has them."""
 
     def close(self) -> None: ...
 

@@ -12,11 +12,11 @@ _LONGEST_GUESS = 1 << 20
 
 
 class SkimmedFile:
-    """Fetches stretches: the bytes that are read between one jump and the next.
+    """A remote `File` for a reader that jumps over large members. It fetches a stretch, from jump to jump, at a time.
 
     Records are much alike, so a stretch is guessed to be as long as the one before, and mostly takes one request.
-    Nothing at or past `stop` is fetched unless it is read. `search_bytes` is for a reader that begins by searching:
-    it is the guess for the first stretch, which says nothing of the later ones.
+    Nothing at or past `stop` is fetched unless it is read. `search_bytes` is for a reader that begins by searching: it
+    is the guess for the first stretch, which says nothing of the later ones.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class SkimmedFile:
         self._held_from = offset
 
     def check(self) -> None:
-        """Each answer was checked as it came."""
+        """Does nothing, since each answer was checked as it came."""
 
     def close(self) -> None:
         self._held = b""

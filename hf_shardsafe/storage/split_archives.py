@@ -39,7 +39,7 @@ _MAGIC_BYTES = 3
 
 
 class PartName(NamedTuple):
-    """`x.tar.part01-of-12` is ("x.tar", ".part", "01", "-of-12")."""
+    """The name of a part, in pieces: `x.tar.part01-of-12` is ("x.tar", ".part", "01", "-of-12")."""
 
     whole: str
     separator: str
@@ -230,7 +230,7 @@ def _joined(series: Series, session: _Session, storage: StorageConfig) -> Shard:
 
 
 def _check_is_copy(archive: Shard, whole: Shard) -> None:
-    """People join the parts with `cat`, and leave them beside the result."""
+    """Raises unless a file has the size of the parts beside it, as it has if `cat` made it from them."""
     parts = f"{archive.parts[0].name} to {archive.parts[-1].name}"
     if whole.size not in (None, archive.size):
         raise ShardSafeError(
@@ -266,7 +266,7 @@ class _Layout:
 
 
 class JoinedFile:
-    """Local parts, with the methods of `LocalFile`. One part is open at a time, for there may be thousands."""
+    """The local parts of an archive as one `File`. One part is open at a time, for there may be thousands."""
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
@@ -315,7 +315,7 @@ def open_local(shard: Shard) -> LocalFile | JoinedFile:
 
 
 class JoinedRemote:
-    """Remote parts. Each checks its own answers against the size and version that it was listed with."""
+    """The remote parts of an archive as one `Remote`. Each part is checked against its listed size and version."""
 
     def __init__(self, shard: Shard, metadata: RemoteMetadata, open_part: Callable[[Shard], Remote]) -> None:
         self.metadata = metadata
@@ -335,7 +335,7 @@ class JoinedRemote:
         return self._remotes.setdefault(part, self._open_part(part))
 
     def probe(self) -> None:
-        """The parts were measured when they were joined."""
+        """Does nothing, since the parts were measured when they were joined."""
 
     def close(self) -> None:
         for remote in list(self._remotes.values()):

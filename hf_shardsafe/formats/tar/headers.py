@@ -114,7 +114,7 @@ def _stored_name(header: bytes) -> bytes:
 
 
 class Headers:
-    """Reads through a small buffer, so that a large payload goes from the file to its row in one copy.
+    """Parses a tar's headers. Its buffer is small, so that a large payload goes from the file to its row in one copy.
 
     The buffer is not filled past `stop`, where a remote file would need another request.
     """
@@ -204,7 +204,7 @@ class Headers:
         raise self.error(f"a header is corrupt (bad checksum or size). {FETCH_AGAIN}", offset)
 
     def _any_member(self, start: int) -> Member:
-        """Extended headers come first, and overrule the member's own."""
+        """The member at `start`, of any kind. Its extended headers come first, and overrule its own."""
         offset = start
         extended: dict[bytes, bytes] = {}
         for _ in range(_MOST_EXTENSIONS):
@@ -252,7 +252,7 @@ class Headers:
         return _new_tuple(Member, (name, kind, offset, size, offset + _padded(size), link_target))
 
     def _end_of_sparse_map(self, start: int, offset: int) -> int:
-        """The old GNU form continues its map in further blocks."""
+        """The offset after the further blocks in which the old GNU form continues a sparse member's map."""
         while True:
             block = self.bytes_at(offset, BLOCK)
             if len(block) < BLOCK or offset - start > self.limits.header_bytes:
@@ -262,7 +262,7 @@ class Headers:
                 return offset
 
     def _pax_records(self, data: bytes, offset: int) -> dict[bytes, bytes]:
-        """Each record is a line "LENGTH NAME=VALUE"."""
+        """The values in a pax header, by name. Each is stored as a line "LENGTH NAME=VALUE"."""
         records: dict[bytes, bytes] = {}
         data = data.rstrip(b"\0") or data
         if data[:1].isdigit() and data.endswith(b"\n") and not any(map(data.__contains__, PAX_WORDS)):

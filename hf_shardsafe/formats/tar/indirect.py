@@ -64,7 +64,10 @@ class _Seekable(io.RawIOBase):
 
 
 class Indirect:
-    """Links resolve inside the shard, never on the file system. The first one costs a pass over its headers."""
+    """Gives the bytes of links and sparse members.
+
+    Links resolve inside the shard, never on the file system. The first one costs a pass over its headers.
+    """
 
     def __init__(self, headers: Headers) -> None:
         self._headers = headers
@@ -137,7 +140,7 @@ class Indirect:
         return self._spool.read(spooled.size)
 
     def _spool_targets(self) -> IO[bytes]:
-        """Going back in a compressed or remote shard means starting over, so all targets are put aside in one pass."""
+        """Copies all links' targets to a temporary file in one pass, for a shard in which going back is costly."""
         spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, spool.close)
         links = [one for named in self._members.values() for one in named if one.member.link_target]
@@ -169,7 +172,7 @@ class Indirect:
 
     @cached_property
     def _folders(self) -> set[bytes]:
-        """A folder need not have a member of its own."""
+        """The paths of the shard's folders, including those that have no member of their own."""
         folders = {b".", b"..", b"/"}
         for path, named in self._members.items():
             folder = path if named[-1].member.kind == FOLDER else posixpath.dirname(path)
@@ -198,6 +201,6 @@ class Indirect:
 
 
 def _target_path(link: Member) -> bytes:
-    """A symbolic link counts from its own folder, and a hard link from the top of the archive."""
+    """The path that a link names. A symbolic one counts from its own folder, and a hard one from the top."""
     folder = posixpath.dirname(link.name) if link.kind == SYMBOLIC_LINK else b""
     return posixpath.normpath(posixpath.join(folder, link.link_target))

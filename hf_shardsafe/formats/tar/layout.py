@@ -134,7 +134,10 @@ class LayoutSurvey:
 
 
 def _more_columns_than_rows(layouts: list[_Layout], records: int) -> Finding | None:
-    """cat.0.jpg to dog.19.jpg are two records of 20 fields. Forty clips of 20 frames are no mistake."""
+    """A finding if a record has more numbered fields than the dataset has records.
+
+    cat.0.jpg to dog.19.jpg are two records of 20 fields. Forty clips of 20 frames are no mistake.
+    """
 
     def numbered(layout: _Layout) -> int:
         return sum(any(map(str.isdigit, stem)) for stem in layout.stems)
@@ -146,7 +149,7 @@ def _more_columns_than_rows(layouts: list[_Layout], records: int) -> Finding | N
 
 
 def _changing_fields(layouts: list[_Layout]) -> Finding | None:
-    """1.25.jpg and 2.71.jpg have the fields 25.jpg and 71.jpg: no field is in most records."""
+    """A finding if no field is in most records, as where 1.25.jpg and 2.71.jpg give the fields 25.jpg and 71.jpg."""
     records = sum(layout.count for layout in layouts)
     dotted = [layout for layout in layouts if layout.stems]
     stems = {stem for layout in dotted for stem in layout.stems}
@@ -159,7 +162,10 @@ def _changing_fields(layouts: list[_Layout]) -> Finding | None:
 
 
 def _stray_layout(layouts: list[_Layout]) -> Finding | None:
-    """Among 1.jpg and 2.jpg, 3.5.jpg has the field 5.jpg. Beside 3.jpg, it joins that record."""
+    """A finding if a few names have one dot more than the rest.
+
+    Among 1.jpg and 2.jpg, 3.5.jpg has the field 5.jpg. Beside 3.jpg, it joins that record.
+    """
     plain = next((layout for layout in layouts if not layout.stems), None)
     if plain is None:
         return None
@@ -177,13 +183,13 @@ def _stray_layout(layouts: list[_Layout]) -> Finding | None:
 
 
 def _role(name: str) -> str:
-    """The same for fields that stand in for each other, such as `jpg`, `PNG` and `png.gz`."""
+    """A name that is the same for fields that stand in for each other, such as `jpg`, `PNG` and `png.gz`."""
     extension = _extension(name).lower().partition(".")[0]
     return f"{_stem(name).lower()}.{_KIND_OF.get(extension, extension)}"
 
 
 def _never_together(layouts: list[_Layout], key_split: KeySplit | None) -> Finding | None:
-    """Records that share no field with the commonest ones, not even by way of a third kind."""
+    """A finding if some records share no field with the commonest ones, not even by way of a third kind."""
     usual = layouts[0]
     linked, others = set(usual.fields), layouts[1:]
     while joining := [layout for layout in others if not linked.isdisjoint(layout.fields)]:

@@ -51,7 +51,7 @@ def split_name(name: str, key_split: KeySplit = "first", keep_hidden: bool = Fal
 
 
 def is_note(key: str, fields: Fields) -> bool:
-    """A README on its own. With other members beside it, it is a record."""
+    """Whether these members are just a README, which is no record. With other members beside it, it is one."""
     return fields in _NOTE_FIELDS and key.rpartition("/")[2] in _NOTES
 
 

@@ -55,7 +55,10 @@ class _OpenRecord:
 
 
 class SpanReader:
-    """A record starts where the member before it ends, so spans tile the file."""
+    """Reads the records of a tar from offset `start` to `stop`.
+
+    A record starts where the member before it ends, so neighbouring spans leave no gap.
+    """
 
     def __init__(self, file: File, start: int, stop: int | None, parsing: ParseOptions) -> None:
         self._file = file
@@ -103,7 +106,7 @@ class SpanReader:
             )
 
     def _read_in_bulk(self, batch: Batch, size: int) -> bool:
-        """False if the next bytes are left to `_read_members`."""
+        """Adds a run of alike records to `batch`. Returns False if it finds none, and `_read_members` must read on."""
         start = self._position
         left = self._stop - start
         if left < _SHORTEST_RUN:
@@ -130,7 +133,10 @@ class SpanReader:
         return True
 
     def _read_members(self, batch: Batch, until: int) -> None:
-        """Up to the first record that starts at or after `until`. The loop is hot, so it looks names up only once."""
+        """Adds records to `batch` member by member, up to the first that starts at or after `until`.
+
+        The loop is hot, so it looks names up only once.
+        """
         member_at, known_fields, stop = self._headers.member, self._known_fields, self._stop
         key_split, keep_hidden = self._parsing.key_split, self._parsing.keep_hidden
         keys_hold_dots = key_split == "last"
@@ -198,7 +204,10 @@ class SpanReader:
         return field
 
     def _add(self, record: _OpenRecord, position: int, member: Member, field: _Field) -> None:
-        """Raises if the file ends too early. Other problems spoil only this record, which matters when skipping."""
+        """Adds a member to the open record. Raises if the file ends too early.
+
+        Other problems spoil only this record, which matters when skipping.
+        """
         headers, parsing, file_size = self._headers, self._parsing, self._file.size
         name, kind, data_offset, size, end, _ = member
         field_name, wanted = field
@@ -260,7 +269,10 @@ class SpanReader:
         self._after_damage = True
 
     def _pass_zeros(self, position: int) -> int:
-        """Tar has no other sign of a range that a download never wrote, so only the usual end is taken for one."""
+        """Where reading goes on after a block of zeros. Raises unless they are the usual end of a tar.
+
+        Zeros are the only sign of a range that a download never wrote, so nothing else passes without `ignore_zeros`.
+        """
         headers = self._headers
         end, file_ends_there = headers.zeros_end(position)
         if not file_ends_there:

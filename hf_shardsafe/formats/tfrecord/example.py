@@ -68,7 +68,10 @@ def _values(feature: Any) -> Any:
 
 
 def parse_example(data: bytes) -> dict[str, Any]:
-    """Numbers come as arrays and bytes as lists. A feature list is a list of those, one for each step."""
+    """The features of a message, by name. Numbers come as arrays, and bytes as lists.
+
+    A feature list is a list of those, one for each step.
+    """
     try:
         message = _parse(data)
     except DecodeError:

@@ -78,7 +78,7 @@ class _Cursor:
 
 
 def _apart(values: NDArray[Any], edges: Integers) -> list[Any]:
-    """Copies, because a view would keep, and send between processes, all its neighbours."""
+    """The values between each two edges, as copies. A view would keep, and send to other processes, all of them."""
     if edges[1] and (np.diff(edges) == edges[1]).all():
         return list(map(np.ndarray.copy, values.reshape(-1, edges[1])))
     return [values[a:b].copy() for a, b in pairwise(edges.tolist())]
