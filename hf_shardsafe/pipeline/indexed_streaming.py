@@ -50,11 +50,13 @@ class IndexedStreamer(Streamer):
         if consumer.world_size == 1 or consumer.remainder != "pad" or self.node.is_dense:
             return UnreadIndexes(reads)
         share = schedule.share(consumer.rank, consumer.worker)
-        return UnreadIndexes(reads, spare=after([Read(share, *share), Read(WHOLE, 0, END)], 0))
+        spare = after([Read(share, *share), Read(WHOLE, 0, END)], 0)
+        padding = sum(read.stop - read.start for read in reads) - (share[1] - share[0])
+        return UnreadIndexes(reads[: len(reads) - padding], spare, missing=padding)  # a stand-in pads as well
 
     def stream(self, context: Context, position: Position) -> Stream:
         cursor = _Cursor(self.node, context, expect(UnreadIndexes, position))
-        return Stream(cursor.rows(), cursor.position)
+        return Stream(cursor.rows(), cursor.position, lambda: cursor.stand_ins)
 
     def _bounded(self, context: Context, position: Position) -> list[Read]:
         length = self.node.length(context.session)
@@ -90,7 +92,7 @@ def _joined(reads: list[Read]) -> list[Read]:
 class _Cursor:
     def __init__(self, node: Node, context: Context, start: UnreadIndexes) -> None:
         self._node, self._context, self._start = node, context, start
-        self._used = self._spare_used = 0
+        self._used = self._spare_used = self.stand_ins = 0
         self._missing = start.missing
 
     def rows(self) -> Iterator[Element]:
@@ -110,6 +112,7 @@ class _Cursor:
             self._spare_used += 1
             if row is not None:
                 self._missing -= 1
+                self.stand_ins += 1
                 yield row
             if not self._missing:
                 return

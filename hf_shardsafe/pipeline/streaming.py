@@ -20,6 +20,8 @@ class Stream(NamedTuple):
 
     rows: Iterator[Element]
     position: Callable[[], Position | None]
+    #: How many of the rows so far were repeats that make up for skipped records. They come last.
+    stand_ins: Callable[[], int] = lambda: 0
 
 
 class Streamer(ABC):

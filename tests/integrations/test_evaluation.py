@@ -18,6 +18,10 @@ def job(tmp_path_factory):
     return outcomes_of(folder, 4)
 
 
+def unexpected_warnings(job, name):
+    return [warning for warning in flat(job(name, "warnings")) if not warning.startswith("Skipped")]
+
+
 def assert_refused(job, name, words):
     assert all(words in (error or "") for error in job(name, "error"))
 
@@ -29,7 +33,7 @@ def test_gather_for_metrics_gives_each_record_once(job, name):
         assert_refused(job, name, case.refused_for)
     else:
         assert list(map(sorted, job(name))) == [case.expected] * 4
-        assert not flat(job(name, "warnings"))
+        assert not unexpected_warnings(job, name)
 
 
 @pytest.mark.parametrize("name", TRAINER)
@@ -42,7 +46,7 @@ def test_trainer_evaluates_and_predicts_each_record_once(job, name):
         assert case.dispatch is False or rank["predicted"] == case.expected
         assert rank["loss"] == pytest.approx(mean(case.expected), rel=0.02 if sees_padding else 1e-6)
         assert rank["is_restored"]
-    assert not flat(job(name, "warnings"))
+    assert not unexpected_warnings(job, name)
 
 
 def test_a_training_loop_may_gather_from_uneven_ranks(job):
@@ -51,6 +55,10 @@ def test_a_training_loop_may_gather_from_uneven_ranks(job):
 
 def test_a_short_batch_from_the_dataset_is_refused(job):
     assert_refused(job, "ready-made batches", "ds.batch()")
+
+
+def test_a_repeated_batch_from_the_dataset_is_left_out(job):
+    assert [sorted(flat(steps)) for steps in job("whole ready-made batches")] == [list(range(49))] * 4
 
 
 def test_accelerates_stateful_loader_resumes(job):

@@ -27,10 +27,21 @@ Accelerator(cpu=True)
 rank, world = dist.get_rank(), dist.get_world_size()
 
 
+def mesh():
+    return DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("dp_shard", "tp"))
+
+
+def raise_if_in(bad, row):
+    if row["cls"] in bad:
+        raise ValueError("a bad record")
+
+
 def dataset_of(case):
-    dataset = load(FILES, columns=["cls"], **case.options).select_columns("cls")
+    dataset = load(FILES, columns=["cls"], max_error_rate=1.0, **case.options).select_columns("cls")
     if case.records < 53:
         dataset = dataset.take(case.records)
+    if case.bad:
+        dataset = dataset.map(partial(raise_if_in, case.bad), on_error="skip")
     if case.shuffled:
         dataset = dataset.shuffle(seed=rank, buffer_size=7)
     return dataset.filter(lambda row: case.keeps(row["cls"])) if case.keeps else dataset
@@ -42,7 +53,9 @@ def accelerator_for(dispatch, **config):
 
 def gathered(case):
     accelerator = accelerator_for(case.dispatch, **case.config)
+    accelerator.state.device_mesh = mesh() if case.mesh else None
     loader = accelerator.prepare(DataLoader(dataset_of(case), case.batch_size, num_workers=case.workers))
+    accelerator.state.device_mesh = None
     return [number for batch in loader for number in accelerator.gather_for_metrics(batch["cls"]).tolist()]
 
 
@@ -109,9 +122,10 @@ def training_may_gather():
     return sizes
 
 
-def ready_made_batches():
+def ready_made_batches(records):
+    rows = load(FILES).select_columns("cls").take(records)
     accelerator = accelerator_for(False)
-    loader = accelerator.prepare(DataLoader(load(FILES).select_columns("cls").batch(7).with_format("torch"), None))
+    loader = accelerator.prepare(DataLoader(rows.batch(7).with_format("torch"), None))
     return [accelerator.gather_for_metrics(batch["cls"]).tolist() for batch in loader]
 
 
@@ -129,8 +143,7 @@ def stateful_resume():
 
 
 def on_a_mesh(dataset):
-    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("dp_shard", "tp"))
-    loader = prepare_data_loader(DataLoader(dataset.select_columns("cls"), 2), torch_device_mesh=mesh)
+    loader = prepare_data_loader(DataLoader(dataset.select_columns("cls"), 2), torch_device_mesh=mesh())
     return [len(loader), batches(loader), batches(loader)]
 
 
@@ -153,7 +166,8 @@ run_all(
         **{f"accelerate {name}": partial(gathered, case) for name, case in ACCELERATE.items()},
         **{f"trainer {name}": partial(evaluated, case) for name, case in TRAINER.items()},
         "training may gather": training_may_gather,
-        "ready-made batches": ready_made_batches,
+        "ready-made batches": partial(ready_made_batches, 53),
+        "whole ready-made batches": partial(ready_made_batches, 49),
         "stateful resume": stateful_resume,
         "mesh": lambda: on_a_mesh(load(FILES).shuffle(seed=0)),
         "twice on a mesh": lambda: on_a_mesh(split_dataset_by_node(load(FILES), rank // 2, 2)),

@@ -18,10 +18,15 @@ class Case:
     config: dict = field(default_factory=dict)
     mixin: bool = False
     refused_for: str = ""
+    #: Records that a map raises for, and which are skipped.
+    bad: tuple = ()
+    #: On a mesh of two data-parallel ranks, each with a replica. Every record is then gathered twice.
+    mesh: bool = False
 
     @property
     def expected(self):
-        return [number for number in range(self.records) if not self.keeps or self.keeps(number)]
+        kept = [number for number in range(self.records) if not self.keeps or self.keeps(number)]
+        return sorted([number for number in kept if number not in self.bad] * (1 + self.mesh))
 
 
 def lopsided(number):
@@ -33,6 +38,8 @@ def first_three(number):
 
 
 KEEP, NO_INDEX = {"remainder": "keep"}, {"index": "off"}
+#: Among them are the first and the last record of a rank.
+SOME = (3, 14, 20, 21, 22, 23, 24, 25, 39, 52)
 
 ACCELERATE = {
     "own share": Case(False),
@@ -49,6 +56,17 @@ ACCELERATE = {
     "own share, filter": Case(False, keeps=lopsided, refused_for="filter()"),
     "own share, no index": Case(False, options=NO_INDEX, refused_for="no index"),
     "split batches": Case(False, batch_size=8, workers=2, config={"split_batches": True}),
+    "split batches, filter": Case(False, batch_size=8, workers=2, keeps=lopsided, config={"split_batches": True}),
+    "skipped records": Case(False, bad=SOME),
+    "skipped records, workers": Case(False, batch_size=3, workers=2, bad=SOME),
+    "skipped records, all of a rank": Case(False, bad=tuple(range(14, 27))),
+    "skipped records, stateful": Case(
+        False, bad=SOME, config={"use_stateful_dataloader": True}, refused_for="use_stateful_dataloader"
+    ),
+    "mesh": Case(False, mesh=True),
+    "mesh, last batch of one": Case(False, batch_size=13, mesh=True),
+    "mesh, skipped records": Case(False, bad=SOME, mesh=True),
+    "mesh, split batches": Case(False, batch_size=8, mesh=True, config={"split_batches": True}),
     "dispatch": Case(None),
     "dispatch, workers": Case(None, workers=2),
     "dispatch, keep": Case(None, options=KEEP),
@@ -62,6 +80,7 @@ TRAINER = {
     "own share, filter": Case(False, keeps=lopsided),
     "own share, filter, empty ranks and workers": Case(False, workers=2, keeps=first_three),
     "own share, keep": Case(False, options=KEEP),
+    "own share, skipped records": Case(False, bad=SOME),
     "own share, no index, by batch": Case(False, options=NO_INDEX, config={"batch_eval_metrics": True}),
     "mixin, own share": Case(False, mixin=True),
     "mixin, own share, filter and workers": Case(False, workers=2, keeps=lopsided, mixin=True),

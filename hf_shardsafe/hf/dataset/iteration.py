@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -24,8 +24,8 @@ from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.position import Consumer, Position, dump_position
-from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.pipeline.position import Consumer, dump_position
+from hf_shardsafe.pipeline.streaming import Row, Stream
 from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
@@ -41,15 +41,16 @@ ALIVE: WeakSet[Iteration] = WeakSet()
 class _Pass:
     """One iteration, as `state_dict()` sees it."""
 
-    def __init__(self, start: SavedPosition, node: Node, counts_rows: bool, unread: Callable[[], Position | None]):
-        self.node, self._start, self._counts_rows, self._unread = node, start, counts_rows, unread
+    def __init__(self, start: SavedPosition, node: Node, counts_rows: bool, stream: Stream):
+        self.node, self._start, self._counts_rows = node, start, counts_rows
+        self._unread, self.stand_ins = stream.position, stream.stand_ins
         self.rows = 0
         self.finished = False
 
     def close(self) -> None:
         """Let go of the open files."""
-        position = self._unread()
-        self._unread = lambda: position
+        position, stand_ins = self._unread(), self.stand_ins()
+        self._unread, self.stand_ins = lambda: position, lambda: stand_ins
 
     def position(self) -> SavedPosition:
         before = self._start.position
@@ -144,11 +145,7 @@ class Iteration(compat.IterableDataset):
         """
         send_pending()
         self._check_dividing_wrapper()
-        if (loader := accelerate_loaders.loader_reading(self)) is not None:
-            if accelerate_loaders.is_dispatcher(loader):
-                accelerate_loaders.mend_dispatcher(loader)
-            elif not self._spec.node.is_endless:
-                dataset_hooks.mend_gathering(loader, self._row_counts(), self.accelerate_shares())
+        dataset_hooks.begin_pass(self)
         self._epoch_was_set = True
         super().set_epoch(epoch)
 
@@ -170,9 +167,17 @@ class Iteration(compat.IterableDataset):
         exact = Iteration(replace(self._spec, asked_remainder="keep"), self.stored_info(), self.split)
         return accelerate_loaders.Shares(self._before_accelerate, exact)
 
-    def _row_counts(self) -> accelerate_loaders.RowCounts:
+    def rows_read(self) -> accelerate_loaders.RowsRead:
+        """What this process has given in its latest iteration."""
+        latest = self._latest_pass
+        return accelerate_loaders.RowsRead(latest.rows, latest.stand_ins()) if latest else accelerate_loaders.RowsRead()
+
+    def row_counts(self) -> accelerate_loaders.RowCounts | None:
+        """What is known ahead of the rows. None for an endless dataset."""
         spec = self._spec
-        counts = accelerate_loaders.RowCounts(spec.split.world_size, spec.remainder, spec.node.is_indexed)
+        if spec.node.is_endless:
+            return None
+        counts = accelerate_loaders.RowCounts(*spec.split, spec.remainder, spec.node.is_indexed)
         if not spec.is_counted:
             return counts
         with Session() as session:
@@ -288,7 +293,7 @@ class Iteration(compat.IterableDataset):
         shuffled_for = spec.split.world_size if start.rules > 1 else 1
         with reading(start.epoch, shuffled_for, is_rest=bool(start.position)) as context:
             stream = decoded.streamer.resume(context, start.start(decoded, context, consumer))
-            self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, stream.position)
+            self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, stream)
             try:
                 for this_pass.rows, row in enumerate(stream.rows, 1):
                     yield row

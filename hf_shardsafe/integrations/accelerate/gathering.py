@@ -1,64 +1,164 @@
-"""Stopping an evaluation before its first `gather_for_metrics`, where that would hang, abort or be wrong.
+"""Making `gather_for_metrics` return each record once, or refuse where it would hang.
 
-A training loop may use the same loader safely, and even gather its running metrics, so the loader alone cannot refuse.
-Accelerate has no hook here. Once such a loader is seen, two methods of `Accelerator` are wrapped. They act on no other.
+Accelerate can only cut rows off the end of the last gathered step. Where repeats stand elsewhere, each rank must leave
+out its own. Accelerate has no hook for that, so once such a loader is seen, two methods of `Accelerator` are wrapped.
+They act on no other loader.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
-from hf_shardsafe.errors import JobError, warn
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object, recursively_apply
+
+from hf_shardsafe.errors import JobError
 from hf_shardsafe.integrations.hooks import callers
 
-#: The attribute of a loader that holds what to do at the first gather of this pass.
-_PENDING = "_shardsafe_at_gather"
+#: The attribute of a prepared loader that holds a function, which gives the `Count` of its latest batch.
+_COUNT = "_shardsafe_count"
+#: The attribute of a prepared loader that holds why an evaluation cannot gather from it.
+_REFUSAL = "_shardsafe_refusal"
 
-_wrapped: set[type] = set()
+
+class Count(NamedTuple):
+    """How many of a batch's first rows are records. The others are repeats."""
+
+    records: int
+    #: The lengths by which a result is known to have an entry for each row.
+    lengths: tuple[int | None, ...] = ()
+
+    def cut(self, values: Any) -> Any:
+        """A tensor or a list without the entries of repeats. A batch with no record gives nothing at all."""
+        return values[: self.records] if not self.records or len(values) in self.lengths else values
 
 
-def refuse_gather(loader: Any, *, is_counted: bool) -> None:
-    """For ranks whose batches differ in number or size."""
-    if is_counted:
-        cause = 'remainder="keep" or a short batch from ds.batch() leaves the ranks uneven'
-        fix = "Load the dataset with the default remainder, and let the DataLoader make the batches"
-    else:
-        cause = "the dataset has no index, or a step such as filter() changes its count"
-        fix = "Leave dispatch_batches at its default"
+_ALL_ARE_RECORDS = Count(1)
+
+
+def gather_records(accelerator: Any, count: Count, results: Any, use_gather_object: bool = False) -> Any:
+    """As `Accelerator.gather_for_metrics`, but each rank leaves out its own repeats, and lengths may differ."""
+    try:
+        recursively_apply(lambda tensor: tensor, results, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
+    if use_gather_object:
+        is_sequence = hasattr(results, "__getitem__") and not hasattr(results, "keys")
+        return gather_object(count.cut(results) if is_sequence else results if count.records else [])
+    return recursively_apply(partial(_gather_tensor, accelerator, count), results)
+
+
+def _gather_tensor(accelerator: Any, count: Count, tensor: torch.Tensor) -> torch.Tensor:
+    own = count.cut(tensor if tensor.ndim else tensor[None])
+    lengths = accelerator.gather(torch.tensor([len(own)], device=accelerator.device)).tolist()
+    longest = max(*lengths, 1)
+    padded = own.new_zeros((longest, *own.shape[1:]))
+    padded[: len(own)] = own
+    gathered = accelerator.gather(padded)
+    return torch.cat([gathered[rank * longest :][:length] for rank, length in enumerate(lengths)])
+
+
+# What a loader asks for.
+
+
+def gather_by_count(loader: Any, latest: Callable[[], Count | None]) -> None:
+    """While the prepared `loader` runs, gather only the records of the batch that `latest` describes."""
+    _wrap_accelerator()
+    setattr(loader, _COUNT, latest)
+    if trainer := callers.evaluating_trainer():  # it took hold of the method when it was made, before any wrapping
+        gather = trainer.accelerator.gather_for_metrics
+        trainer.gather_function = partial(gather, use_gather_object=trainer.args.eval_use_gather_object)
+
+
+def refuse_gather(loader: Any, cause: str) -> None:
+    """Stop an evaluation before its first gather. A training loop may use the same loader, and even gather from it."""
     message = (
-        f"This evaluation would hang or abort in gather_for_metrics, which needs batches of one size on every rank: "
-        f"{cause}. {fix}. Or use hf_shardsafe.TrainerMixin, or sum on each rank and reduce once at the end."
+        f"This evaluation would hang or be wrong in gather_for_metrics: {cause}. Give prepare() an "
+        "hf_shardsafe.DataLoader in place of torch's, or use hf_shardsafe.TrainerMixin, or leave dispatch_batches at "
+        "its default."
     )
-    _at_first_gather(loader, partial(_refuse, message))
+    if callers.evaluating_trainer():
+        raise JobError(message)
+    _wrap_accelerator()
+    setattr(loader, _REFUSAL, message)
 
 
-def warn_at_gather(loader: Any, problem: str) -> None:
-    message = f"What gather_for_metrics returns {problem}. Gather an id with each row, and leave out the repeats."
-    _at_first_gather(loader, partial(warn, message))
+class _CountedBatch(NamedTuple):
+    batch: Any
+    rows: int
+    records: int
 
 
-def _refuse(message: str) -> None:
-    raise JobError(message)
+@dataclass(frozen=True)
+class _CountingCollate:
+    """Runs in the worker, which alone knows which rows were repeats."""
+
+    collate: Callable[[Any], object]
+    records_in: Callable[[int], int]
+    gets_one_row: bool
+
+    def __call__(self, rows: Any) -> _CountedBatch:
+        size = 1 if self.gets_one_row else len(rows)
+        return _CountedBatch(self.collate(rows), size, self.records_in(size))
 
 
-def _at_first_gather(loader: Any, action: Callable[[], None]) -> None:
-    if callers.evaluating_trainer():  # it took hold of the method when it was made, before any wrapping
-        action()
-        return
-    setattr(loader, _PENDING, action)
-    accelerator_class = sys.modules["accelerate"].Accelerator
-    if accelerator_class not in _wrapped:
-        _wrapped.add(accelerator_class)
-        accelerator_class.gather_for_metrics = _checking(accelerator_class.gather_for_metrics)
-        accelerator_class.backward = _clearing(accelerator_class.backward)
+class CountingPass:
+    """Stands in for the torch loader within a prepared one for one pass, and notes each batch's `Count`.
+
+    `records_in` is called in a worker, with the size of the batch that it has just read.
+    """
+
+    def __init__(self, prepared: Any, records_in: Callable[[int], int]) -> None:
+        self._prepared, self._records_in = prepared, records_in
+        self._torch_loader = prepared.base_dataloader
+        self._latest: Count | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch_loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self._prepared.base_dataloader = self._torch_loader
+        collate = loader.collate_fn
+        loader.collate_fn = _CountingCollate(collate, self._records_in, gets_one_row=not loader.batch_size)
+        try:
+            batches = iter(loader)
+        finally:
+            loader.collate_fn = collate
+        gather_by_count(self._prepared, self.latest)
+        return self._uncounted(batches)
+
+    def latest(self) -> Count | None:
+        return self._latest
+
+    def _uncounted(self, batches: Iterator[_CountedBatch]) -> Iterator[Any]:
+        size = self._torch_loader.batch_size
+        try:
+            for counted in batches:
+                yield counted.batch
+                # Accelerate hands a batch on once it has asked for the next.
+                self._latest = Count(counted.records, (counted.rows, size) if size else ())
+        except GeneratorExit:  # a loop that is left with `break` stays registered
+            self._latest = None
+            raise
 
 
-def _take_pending(accelerator: Any) -> Callable[[], None] | None:
+# The wrapped methods.
+
+
+@cache
+def _wrap_accelerator() -> None:
+    Accelerator.gather_for_metrics = _gathering_records(Accelerator.gather_for_metrics)
+    Accelerator.backward = _clearing_refusal(Accelerator.backward)
+
+
+def _notes(accelerator: Any) -> dict[str, Any]:
+    """The attributes of the prepared loader that is running."""
     loader = accelerator.gradient_state.active_dataloader
-    return None if loader is None else vars(loader).pop(_PENDING, None)
+    return {} if loader is None else vars(loader)
 
 
 def _is_training(accelerator: Any) -> bool:
@@ -66,22 +166,25 @@ def _is_training(accelerator: Any) -> bool:
     return has_optimizer and any(model.training for model in getattr(accelerator, "_models", ()))
 
 
-def _checking(gather_for_metrics: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(gather_for_metrics)
-    def checked(accelerator: Any, *args: Any, **options: Any) -> Any:
-        if (action := _take_pending(accelerator)) and not _is_training(accelerator):
-            action()
-        return gather_for_metrics(accelerator, *args, **options)
+def _gathering_records(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def gather_for_metrics(accelerator: Any, input_data: Any, *args: Any, **options: Any) -> Any:
+        notes = _notes(accelerator)
+        if (refusal := notes.pop(_REFUSAL, None)) and not _is_training(accelerator):
+            raise JobError(refusal)
+        if latest := notes.get(_COUNT):
+            return gather_records(accelerator, latest() or _ALL_ARE_RECORDS, input_data, *args, **options)
+        return stock(accelerator, input_data, *args, **options)
 
-    return checked
+    return gather_for_metrics
 
 
-def _clearing(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """A loop that is left with `break` stays registered. A later gather must not be taken for one of its own."""
+def _clearing_refusal(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A training loop that is left with `break` stays registered. A later gather must not be refused for its sake."""
 
-    @wraps(backward)
-    def cleared(accelerator: Any, *args: Any, **options: Any) -> Any:
-        _take_pending(accelerator)
-        return backward(accelerator, *args, **options)
+    @wraps(stock)
+    def backward(accelerator: Any, *args: Any, **options: Any) -> Any:
+        _notes(accelerator).pop(_REFUSAL, None)
+        return stock(accelerator, *args, **options)
 
-    return cleared
+    return backward

@@ -1,15 +1,11 @@
-"""Keeping the loaders that Accelerate has prepared from losing or repeating records.
-
-Each such loader registers with `GradientState` and then calls the dataset's `set_epoch`, at the start of every pass.
-That is the moment to look at it.
-"""
+"""Recognising the loaders that Accelerate has prepared, and mending the one that reads on rank 0 for all."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hf_shardsafe.errors import warn
 from hf_shardsafe.plan.schedule import Remainder
@@ -19,6 +15,8 @@ from hf_shardsafe.plan.schedule import Remainder
 class RowCounts:
     """What is known ahead of a dataset's rows."""
 
+    #: Among the data-parallel ranks.
+    rank: int
     world_size: int
     remainder: Remainder
     #: Whether the split goes by record. Then skipped records are replaced under "pad", and the ranks stay level.
@@ -45,6 +43,23 @@ class Shares(NamedTuple):
     exact: Any
 
 
+class RowsRead(NamedTuple):
+    """What one worker has given in its current pass. `stand_ins` are the repeats that make up for skipped records."""
+
+    rows: int = 0
+    stand_ins: int = 0
+
+
+class Reader(Protocol):
+    """What the hooks ask of a streaming dataset."""
+
+    def row_counts(self) -> RowCounts | None: ...
+
+    def rows_read(self) -> RowsRead: ...
+
+    def accelerate_shares(self) -> Shares | None: ...
+
+
 def loader_reading(dataset: object) -> Any:
     """The prepared loader that is in a pass over `dataset`, or None."""
     if (module := sys.modules.get("accelerate.data_loader")) is None:
@@ -63,8 +78,8 @@ def is_dispatcher(loader: object) -> bool:
 
 
 def mend_dispatcher(loader: Any) -> None:
-    """It drops rows from a step that they do not divide evenly, unless that is the last."""
-    if loader.num_workers < 2 or not loader.batch_size or loader.drop_last or loader.state.num_processes == 1:
+    """Keep a dispatcher from dropping rows, as it does where a step other than the last does not divide evenly."""
+    if loader.num_workers < 2 or not loader.batch_size or loader.drop_last:
         return
     if hasattr(type(loader), "_fetch_batches"):
         loader._fetch_batches = _WholeBatchFetcher(loader)
@@ -73,6 +88,8 @@ def mend_dispatcher(loader: Any) -> None:
 
 
 class _WholeBatchFetcher:
+    """Replaces a dispatcher's `_fetch_batches`, and gives it whole batches until the last."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._source: Iterator[Any] | None = None

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import find_batch_size, gather_object, recursively_apply, slice_tensors
+from accelerate.utils import find_batch_size, slice_tensors
 from torch.utils import data
 
+from hf_shardsafe.integrations.accelerate.gathering import Count, gather_records
 from hf_shardsafe.integrations.accelerate.loaders import Shares
 from hf_shardsafe.pipeline.streaming import Row
 
@@ -27,7 +28,7 @@ _PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_c
 
 
 class CountedBatch(NamedTuple):
-    """With `records` 0, the batch only keeps this rank in step, and its results are left out."""
+    """A batch and its number of records. With none, it only keeps this rank in step, and its results are left out."""
 
     inputs: Any
     records: int
@@ -37,7 +38,7 @@ class CountedBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class _Counting:
-    """A collated batch need not show how many rows it was made of."""
+    """A collate function that also counts the rows, since a collated batch need not show how many it was made of."""
 
     collate: Callable[[list[Row]], object]
 
@@ -69,7 +70,7 @@ def _in_step(loader: Any, shares: Shares, accelerator: Any) -> Iterator[CountedB
 
 
 def _dispatched(loader: Any, accelerator: Any) -> Iterator[CountedBatch]:
-    """The dispatcher fills its last step with repeats. They are cut off before the model sees them."""
+    """The batches of a loader that reads on rank 0 for all, without the repeats that fill its last step."""
     for inputs in loader:
         size = find_batch_size(inputs)
         in_step = loader.remainder if loader.end_of_dataloader else size * accelerator.num_processes
@@ -98,29 +99,13 @@ class _Gatherer:
             trainer.gather_function = stock
 
     def _gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """As Accelerate's, for results of any length."""
-        try:
-            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
-        except TypeError:
-            use_gather_object = True
-        if use_gather_object:
-            return gather_object(input_data if self.records else [])
-        return recursively_apply(self._gather_tensor, input_data)
+        return gather_records(self._accelerator, Count(self.records), input_data, use_gather_object)
 
     def _gather_outputs(self, outputs: Any, use_gather_object: bool = False) -> Any:
         """For Trainer's loop, which repeats a batch's loss `batch_size` times however short the batch was."""
         if isinstance(outputs, torch.Tensor) and outputs.shape == (self._trainer.args.eval_batch_size,):
             outputs = outputs[: self.records]
         return self._gather_for_metrics(outputs, use_gather_object)
-
-    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = (tensor if tensor.ndim else tensor[None])[: None if self.records else 0]
-        lengths = self._accelerator.gather(torch.tensor([len(own)], device=self._accelerator.device)).tolist()
-        longest = max(lengths)
-        padded = own.new_zeros((longest, *own.shape[1:]))
-        padded[: len(own)] = own
-        gathered = self._accelerator.gather(padded)
-        return torch.cat([gathered[rank * longest :][:length] for rank, length in enumerate(lengths)])
 
 
 class ExactPass(DataLoaderStateMixin):  # type: ignore[misc]
