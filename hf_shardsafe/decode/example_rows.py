@@ -15,6 +15,7 @@ from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.decode.base import Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError
 from hf_shardsafe.decode.convert import converter
+from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import checked_for_table
@@ -96,11 +97,10 @@ class DecodeExample(Decode):
     def _finished(self, finish: Convert, value: Any, column: str, record: Record) -> Any:
         try:
             return finish(value)
-        except (ImportError, MemoryError):
-            raise
         except MisfitError as error:
             raise self.unfit(column, error, record.shard.url, None, record.offset) from None
         except Exception as error:
+            raise_if_machine_fault(error)
             cause = (
                 f"cannot decode '{column}': {str(error)[:200]}. To get its bytes, give it Value(\"binary\") in "
                 'features=. Or check the file, or pass on_error="skip".'

@@ -27,6 +27,9 @@ _TURNS = {
 }
 #: The keys of `Image.info` in which Pillow looks for an orientation.
 _METADATA_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+#: Pillow may be built without these. The first, by bytes 8 to 12 of a file, fail to open, and the others to load.
+_OPTIONAL_FORMATS = {b"WEBP": "webp", b"avif": "avif"}
+_OPTIONAL_CODECS: dict[str | None, str] = {"JPEG": "jpg", "JPEG2000": "jpg_2000", "TIFF": "libtiff"}
 #: Pillow neither copies nor pickles an attribute that it does not know.
 _SOURCE_ATTRIBUTE = "_hf_shardsafe_source"
 
@@ -36,7 +39,19 @@ def _open(data: bytes) -> Image:
         import PIL.Image
     except ImportError as error:
         raise ImportError("To support decoding images, please install 'Pillow'.") from error
-    return PIL.Image.open(io.BytesIO(data))
+    try:
+        return PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError:
+        if name := _OPTIONAL_FORMATS.get(data[8:12]):
+            _require_codec(name)
+        raise
+
+
+def _require_codec(name: str) -> None:
+    from PIL import features
+
+    if name not in features.get_supported():
+        raise ImportError(f"This build of Pillow cannot decode {name} images. Run `pip install --upgrade pillow`.")
 
 
 def decode_image(data: bytes, mode: str | None = None, decode_size: int | None = None) -> Image:
@@ -49,7 +64,12 @@ def decode_image(data: bytes, mode: str | None = None, decode_size: int | None =
     if decode_size and data.startswith(_JPEG_START):
         image.draft(None, (decode_size, decode_size))
     image.decodermaxblock = len(data)  # type: ignore[attr-defined]  # the bytes are in memory: one call decodes all
-    image.load()
+    try:
+        image.load()
+    except OSError:
+        if name := _OPTIONAL_CODECS.get(image.format):
+            _require_codec(name)
+        raise
     if _orientation(image) is not None:
         image = _upright(image)
     if mode and mode != image.mode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,13 @@ MEDIA_BY_EXTENSION = {
     for extension, kind in compat.MEDIA_BY_EXTENSION.items()
     if not (kind is datasets.Image and extension in _NO_IMAGES)
 }
+
+#: The first frame of an MP3 may count the others. It has zeros, and then one of these tags.
+_MP3_WITH_LENGTH = re.compile(rb"\0{9}(Xing|Info)\0")
+#: The stated length of an MP3 includes the encoder's padding, up to three frames of 72 ms.
+_MOST_PADDING_SECONDS = 0.25
+#: A WAV that was written to a pipe states a size of about 2 GiB or more.
+_UNKNOWN_RIFF_SIZE = 0x7FFF0000
 
 #: Media as a table stores it: `{"bytes": ..., "path": ...}`.
 StoredMedia = dict[str, Any]
@@ -52,6 +60,24 @@ class MediaCodec:
         if isinstance(value, list) and element is not None and compat.require_decoding(element):
             return [self.decode_within(element, item) for item in value]
         return value
+
+
+def play_to_the_end(value: Any) -> None:
+    """Raise if the value is a sound or a video that is damaged or cut. Making its decoder has only read the header."""
+    if hasattr(value, "get_frame_at"):
+        for number in range(len(value)):
+            value.get_frame_at(number)
+    elif hasattr(value, "get_all_samples"):
+        played = value.get_all_samples().duration_seconds
+        stated = value.metadata.duration_seconds_from_header or 0
+        data = datasets.Audio().encode_example(value)["bytes"] or b""
+        # For other files, FFmpeg only estimates the length.
+        states_its_length = data.startswith(b"fLaC") or _MP3_WITH_LENGTH.search(data, 0, 1024)
+        if states_its_length and played < stated - _MOST_PADDING_SECONDS:
+            raise ValueError(f"it ends after {played:.2f} of {stated:.2f} seconds")
+        riff_size = int.from_bytes(data[4:8], "little") if data.startswith(b"RIFF") else 0
+        if len(data) < riff_size < _UNKNOWN_RIFF_SIZE:
+            raise ValueError(f"it ends after {len(data):,} of {riff_size + 8:,} bytes")
 
 
 def checked_for_table(stored: StoredMedia, *, thorough: bool, once: Once) -> StoredMedia:

@@ -15,6 +15,7 @@ from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError, has_unknown_keys
 from hf_shardsafe.decode.convert import as_lists, converter
 from hf_shardsafe.decode.declared import SCALAR_DECODERS, decoder_for
+from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, checked_for_table
@@ -135,10 +136,9 @@ class DecodeTar(Decode):
             return None
         try:
             return shape_of(guarded(decoder, name, self.limits, by_content=True)(data))
-        except ImportError:
-            raise
-        except Exception:  # whoever reads this record reports it
-            return None
+        except Exception as error:
+            raise_if_machine_fault(error)
+            return None  # whoever reads this record reports it
 
     def _step(self, member: int, name: str, column: str, by_content: bool) -> _Step:
         feature, declared = self.features.get(column), column in self.declared
@@ -293,15 +293,15 @@ class DecodeTar(Decode):
             data = data.read()
         try:
             return step.run(record.key, data) if finished else step.stored(record.key, data)
-        except Exception:
+        except Exception as error:
+            raise_if_machine_fault(error)
             step = self._step(step.member, name, step.column, by_content=True)
         try:
             return step.run(record.key, data) if finished else step.stored(record.key, data)
-        except (ImportError, MemoryError):
-            raise
         except MisfitError as error:
             raise self.unfit(step.column, error, record.shard.url, record.key, record.offset) from None
         except Exception as error:
+            raise_if_machine_fault(error)
             cause = error.cause if isinstance(error, ShardError) else f"{type(error).__name__}: {str(error)[:200]}."
             message = (
                 f"cannot decode the member '{record.key[:200]}.{name[:100]}': {cause} To get its bytes, pass features= "

@@ -14,6 +14,7 @@ import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
+from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.lazy import LazyRow, Pending, lazy_like, stored_values
 from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import ShardSafeError, printable
@@ -98,9 +99,8 @@ class JoinTable(_Join):
             if isinstance(feature, compat.MEDIA):
                 return self.codec.decode(feature, stored)
             return datasets.Features({column: feature}).decode_example({column: stored})[column]
-        except (ImportError, MemoryError):
-            raise
         except Exception as error:
+            raise_if_machine_fault(error)
             raise ShardSafeError(
                 printable(
                     f"Cannot decode the joined column '{column}' for the key '{key[:100]}' ({str(error)[:200]}). "

@@ -145,9 +145,10 @@ def _opened_file(image: Any) -> bytes | None:
 
 def _decoded_sound(decoder: Any, feature: Feature, wanted: str) -> MediaFile | None:
     """The decoder's file, unless the decoder resamples or mixes it in a way that `feature` will not."""
-    start, source = decoder.get_samples_played_in_range(0, 0), decoder.metadata
-    channels = getattr(feature, "num_channels", None) or source.num_channels
-    if (start.sample_rate, len(start.data)) == (feature.sampling_rate or source.sample_rate, channels):
+    source = decoder.metadata
+    read_back = feature.sampling_rate or source.sample_rate, getattr(feature, "num_channels", 0) or source.num_channels
+    start = decoder.get_samples_played_in_range(0, 1)  # only samples show what the decoder was asked for
+    if (start.sample_rate, len(start.data)) == read_back:
         return _stored_file(datasets.Audio().encode_example(decoder), datasets.Audio, wanted)
     return _encoded_sound(decoder.get_all_samples().data, start.sample_rate, wanted)
 
@@ -163,10 +164,7 @@ def _encoded_sound(samples: Any, rate: int, wanted: str) -> MediaFile:
     import torch
     from torchcodec.encoders import AudioEncoder
 
-    try:
-        encoded = AudioEncoder(torch.from_numpy(array), sample_rate=rate).to_tensor(wanted)
-    except RuntimeError as error:  # such as a rate that the format lacks
-        raise ValueError(error) from error
+    encoded = AudioEncoder(torch.from_numpy(array), sample_rate=rate).to_tensor(wanted)
     return MediaFile(encoded.numpy().tobytes(), wanted, datasets.Audio)
 
 

@@ -22,6 +22,7 @@ import numpy as np
 from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
+from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.inference import Shape, merge, shape_of
 from hf_shardsafe.decode.members import DECODERS, content_type, guarded
 from hf_shardsafe.decode.tar_rows import column_of
@@ -283,7 +284,8 @@ class RowEncoder:
             for column, value, feature in _flattened(name, whole, self._features.get(name)):
                 try:
                     member, data = self._member(column, value, feature)
-                except (TypeError, ValueError, AttributeError, KeyError) as error:
+                except (TypeError, ValueError, AttributeError, KeyError, RuntimeError) as error:
+                    raise_if_machine_fault(error)
                     known = f" as '{self._first_fields[column]}'" if column in self._first_fields else ""
                     cause = f"Record '{key}': cannot write the column '{column}'{known} ({error})."
                     raise SchemaError(printable(f"{cause} {_ONE_KIND}")) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hf_shardsafe.decode.aliases import Row
+from hf_shardsafe.decode.faults import is_machine_fault
 from hf_shardsafe.decode.lazy import skippable_cause
 from hf_shardsafe.errors import ShardError, ShardSafeError, printable, redact
 from hf_shardsafe.pipeline.origin import origin_of
@@ -40,7 +41,7 @@ def is_fault_of_the_record(error: BaseException | None) -> bool:
     """A server that is down, a missing package or a lack of memory says nothing about the record in hand."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, ImportError | MemoryError):
+        if is_machine_fault(error):
             return False
         if isinstance(error, ShardSafeError):
             return isinstance(error, ShardError)
