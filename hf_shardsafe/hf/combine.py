@@ -11,11 +11,14 @@ import datasets
 
 from hf_shardsafe import compat
 from hf_shardsafe.errors import ShardSafeError, warn
-from hf_shardsafe.hf.dataset.decoders import is_untouched, selects_fields, with_decoders
+from hf_shardsafe.hf.dataset.decoders import codec_of, decoders_in, is_untouched, selects_fields, with_decoders
 from hf_shardsafe.hf.dataset.iteration import ALIVE
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, seeded, spec_of
+from hf_shardsafe.hf.transforms.batched import MapBatches
+from hf_shardsafe.hf.transforms.cast import DecodeRawMedia
 from hf_shardsafe.hf.transforms.columns import Fill
+from hf_shardsafe.hf.transforms.functions import MapRows
 from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.mix import Mix
@@ -61,10 +64,22 @@ def _united(one: Any, other: Any, column: str) -> Any:
     )
 
 
+def _with_typed_media(spec: DatasetSpec) -> DatasetSpec:
+    """As in stock, what a `map` has returned for a column of media is decoded, so that all parts give one type."""
+    features = spec.features or {}
+    media = {name: one for name, one in features.items() if isinstance(one, compat.MEDIA) and one.decode}
+    has_function = any(isinstance(step.work, MapRows | MapBatches) for step in spec.node.walk())
+    if not media or not has_function or spec.format or spec.media_encoded:
+        return spec
+    most_lenient = max(decoders_in(spec.node), key=lambda decoder: decoder.skips, default=None)
+    decode = DecodeRawMedia(media, None, codec_of(spec.node, spec.token_per_repo_id), most_lenient)
+    return replace(spec, node=mapped(spec.node, decode))
+
+
 def _combined(
     parts: Sequence[StreamingDataset], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any
 ) -> Any:
-    specs = [spec_of(part, "combine") for part in parts]
+    specs = [_with_typed_media(spec_of(part, "combine")) for part in parts]
     if len({spec.whole_split for spec in specs}) > 1:
         found = [tuple(spec.whole_split) for spec in specs]
         raise ShardSafeError(f"Datasets must be split by node alike before they are combined, but have {found}.")

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Convert, Feature, Features, Row
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.conform import MisfitError
 from hf_shardsafe.decode.convert import as_lists, converter
+from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.images import stored_bytes
 from hf_shardsafe.decode.lazy import Pending, lazy_like, resolved, stored_values
 from hf_shardsafe.decode.media import MediaCodec, StoredMedia
@@ -21,6 +25,8 @@ from hf_shardsafe.hf.transforms.needs import Columns, Needs, TakesLazyRows
 from hf_shardsafe.pipeline.origin import Origin, origin_of, row_like
 from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
+
+_RAW = (dict, str, bytes, Path, np.ndarray)
 
 
 def _as_stored(value: Any) -> StoredMedia | None:
@@ -78,9 +84,10 @@ class Cast(RowOp, TakesLazyRows):
             if self.decoder and self.decoder.skips and origin:
                 raise self.decoder.unfit(column, error, origin.shard.url, origin.key or None, origin.offset) from None
             raise misfit({}, column, error, origin.describe() if origin else "") from None
-        except (ImportError, MemoryError, ShardSafeError):
+        except ShardSafeError:
             raise
         except Exception as error:
+            raise_if_machine_fault(error)
             if self.decoder is None or origin is None:
                 raise
             cause = (
@@ -89,6 +96,15 @@ class Cast(RowOp, TakesLazyRows):
             )
             raise self.decoder.damage(cause, origin.shard.url, origin.key or None, origin.offset) from error
         return value if hasattr(feature, "shape") else as_lists(value)
+
+
+@dataclass(frozen=True)
+class DecodeRawMedia(Cast):
+    """Gives an array, a path or bytes that a function has put in a column of media the type of that column."""
+
+    def _cast(self, row: Row, converters: dict[str, Convert], media: set[str]) -> Row:
+        raw = {column: convert for column, convert in converters.items() if isinstance(dict.get(row, column), _RAW)}
+        return super()._cast(row, raw, media) if raw else row
 
 
 @dataclass(frozen=True)
