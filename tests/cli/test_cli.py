@@ -202,7 +202,8 @@ def test_dots_in_names_are_a_problem_until_the_last_dot_is_chosen(tmp_path, comm
     (problem,) = command("verify", tmp_path / "in", "--json", status=1)["problems"]
     assert "cat.0.png" in problem["problem"]
     for arguments in (["inspect"], ["index", "--output", tmp_path / "index"], ["repack", tmp_path / "merged"]):
-        assert "--key-split last" in command(arguments[0], tmp_path / "in", *arguments[1:])
+        status = 2 if arguments == ["inspect"] else 0
+        assert "--key-split last" in command(arguments[0], tmp_path / "in", *arguments[1:], status=status)
         assert "warning" not in command(
             arguments[0],
             tmp_path / "in",

@@ -11,7 +11,7 @@ from hf_shardsafe.formats.tar.names import split_name
 from hf_shardsafe.storage.shard import Shard
 
 
-def findings(*shards, key_split="first"):
+def surveyed(*shards, key_split="first"):
     """Each shard is a list of member names."""
     total = LayoutSurvey(key_split)
     for number, names in enumerate(shards):
@@ -19,7 +19,11 @@ def findings(*shards, key_split="first"):
         for key, members in groupby((split_name(name, key_split) for name in names), lambda member: member.key):
             survey.add(Record(key, tuple(member.field for member in members), [], 0, Shard(f"{number}.tar")))
         total.merge(survey)
-    return total.findings()
+    return total
+
+
+def findings(*shards, key_split="first"):
+    return surveyed(*shards, key_split=key_split).findings()
 
 
 def records(*fields, count=40, key="{}"):
@@ -68,6 +72,22 @@ APART = {
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_layouts_raise_no_alarm(name):
     assert findings(*SOUND[name]) == []
+    assert surveyed(*SOUND[name]).clear_dots() is None
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        records(*(f"{frame}.jpg" for frame in range(20)), count=2, key="clip{}"),
+        [f"{name}.{field}" for name in ("chair", "desk") for field in ("json", *(f"{n}.png" for n in range(24)))],
+        [f"clip{clip}.{100 * clip + 4 * frame}.jpg" for clip in range(8) for frame in range(4)],
+        [f"{n}.{side}.jpg" for n, side in enumerate(["left", "right", "top", "bottom"])],
+    ],
+    ids=["a few clips", "views and a label", "frames of a longer video", "one view each"],
+)
+def test_a_layout_that_may_be_sound_gets_a_warning_at_most(names):
+    assert findings(names)
+    assert surveyed(names).clear_dots() is None
 
 
 @pytest.mark.parametrize("name", DOTS)
@@ -77,6 +97,7 @@ def test_dots_are_noticed_and_the_last_dot_mends_them(name):
     assert finding.kind == "dots"
     assert member in finding.message
     assert findings(names, key_split="last") == []
+    assert bool(surveyed(names).clear_dots()) == (name in ("cats and dogs", "hashes"))
 
 
 @pytest.mark.parametrize("name", APART)

@@ -285,11 +285,18 @@ PETS = [f"train/{kind}.{number}.cls" for kind in ("cat", "dog") for number in ra
 )
 def test_dots_in_names_are_noticed_and_the_advice_works(tmp_path, names, member, streaming):
     path = named(tmp_path, names)
-    with pytest.warns(ShardSafeWarning, match=f"'{member}'.*key_split=\"last\""):
+    words = f"'{member}'.*key_split=\"last\""
+    is_stray = member.startswith("take")
+    with pytest.warns(ShardSafeWarning, match=words) if is_stray else pytest.raises(ShardSafeError, match=words):
         load(path, streaming=streaming)
     expected = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
     assert keys(load(path, streaming=streaming, key_split="last")) == expected
     assert len(load(path, streaming=streaming, key_split="first")) <= len(expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*first dot")
+def test_dotted_fields_that_are_asked_for_are_meant(tmp_path):
+    assert len(load(named(tmp_path, PETS), columns=["0.cls"])) == 2
 
 
 def test_shuffled_dotted_names_get_the_right_advice(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from hf_shardsafe.errors import printable, redact
@@ -132,6 +133,32 @@ class LayoutSurvey:
         )
         return [finding] if finding else []
 
+    def clear_dots(self, total_records: int = 0) -> Finding | None:
+        """A finding that keys hold dots, if the signs leave no real doubt. The frames of a few clips do leave some."""
+        layouts = sorted(self._layouts.values(), key=lambda layout: -layout.count)
+        dotted = [layout for layout in layouts if layout.stems]
+        # A field such as `json` beside the dotted ones shows that the key was meant to end at the first dot.
+        if not dotted or not all(_stem(name) for layout in dotted for name in layout.fields):
+            return None
+        finding = _more_columns_than_rows(layouts, max(total_records, self._records))
+        if finding and not _has_digit((finding.key or "").rpartition("/")[2]):  # `cat` is a class, `clip0` a record
+            return finding
+        numbered = {stem for layout in dotted for stem in layout.stems if _has_digit(stem)}
+        if len(numbered) >= _FEWEST_CHANGING_STEMS and not all(map(_are_frames, dotted)):
+            return _changing_fields(layouts)
+        return None
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
+
+
+def _are_frames(layout: _Layout) -> bool:
+    """Whether the fields are numbered in even steps, as those of a clip that is cut from a longer video are."""
+    if not all(map(str.isdecimal, layout.stems)):
+        return False
+    return len({after - before for before, after in pairwise(sorted(map(int, layout.stems)))}) == 1
+
 
 def _more_columns_than_rows(layouts: list[_Layout], records: int) -> Finding | None:
     """A finding if a record has more numbered fields than the dataset has records.
@@ -140,7 +167,7 @@ def _more_columns_than_rows(layouts: list[_Layout], records: int) -> Finding | N
     """
 
     def numbered(layout: _Layout) -> int:
-        return sum(any(map(str.isdigit, stem)) for stem in layout.stems)
+        return sum(map(_has_digit, layout.stems))
 
     widest = max(layouts, key=numbered)
     if numbered(widest) >= _FEWEST_NUMBERED_FIELDS and numbered(widest) > records:

@@ -178,7 +178,7 @@ class ShardBuilder(compat.Builder):
         return settle(self.resolver.decode, records, self._given_features, self._card_features, self.config.columns)
 
     def _check_samples(self, loaded: Iterable[Sequence[Shard]], splits: Splits) -> None:
-        """Warn of what the samples of the `loaded` lists of shards show."""
+        """Warn of what the samples of the `loaded` lists of shards show, or refuse them if it is clearly wrong."""
         decode = self.settled(splits)
         if self.config.key_split:  # whoever chose a rule has thought about the dots
             decode.once.first("dots")
@@ -188,7 +188,10 @@ class ShardBuilder(compat.Builder):
             survey = LayoutSurvey(catalog.parsing.key_split)
             for record in sample.records:
                 survey.add(record)
-            for finding in survey.findings(_about_how_many_records(catalog)):
+            records = _about_how_many_records(catalog)
+            if not self._dots_are_meant(survey.fields) and (dots := survey.clear_dots(records)):
+                raise ShardSafeError(f'{dots} If they belong to the fields, pass key_split="first".')
+            for finding in survey.findings(records):
                 if finding.kind != "dots" or decode.once.first("dots"):
                     self._report([finding])
             if decode.declared:
@@ -198,6 +201,11 @@ class ShardBuilder(compat.Builder):
             if unmatched := unmatched_features(decode, fields, complete=False):
                 decode.once.first("dots")  # or every record would seem a stray one, for lacking the declared fields
                 self._report([unmatched])
+
+    def _dots_are_meant(self, fields: Iterable[str]) -> bool:
+        """Whether the user or the card has chosen where keys end, or has named one of these fields."""
+        named = self.config.columns or self._given_features or self._card_features or ()
+        return bool(self.config.key_split) or any(name in named for name in fields if "." in name)
 
     def _sampled_fields(self, shards: Sequence[Shard]) -> set[str]:
         catalog, sample = self.resolver.open(shards)
