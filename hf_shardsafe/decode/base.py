@@ -21,8 +21,8 @@ from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import Visit
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 RowMaker = Callable[[Record], Row]

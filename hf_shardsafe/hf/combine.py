@@ -11,13 +11,13 @@ import datasets
 
 from hf_shardsafe import compat
 from hf_shardsafe.errors import ShardSafeError, warn
-from hf_shardsafe.hf.dataset.decoders import codec_of, decoders_in, is_untouched, selects_fields, with_decoders
 from hf_shardsafe.hf.dataset.iteration import ALIVE
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, seeded, spec_of
 from hf_shardsafe.hf.transforms.batched import MapBatches
 from hf_shardsafe.hf.transforms.cast import DecodeRawMedia
 from hf_shardsafe.hf.transforms.columns import Fill
+from hf_shardsafe.hf.transforms.decoders import codec_of, decoders_in, is_untouched, selects_fields, with_decoders
 from hf_shardsafe.hf.transforms.functions import MapRows
 from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.map import mapped

@@ -18,8 +18,7 @@ from hf_shardsafe.distributed import job
 from hf_shardsafe.integrations.hand_over import HandOver
 from hf_shardsafe.loading.task import Delivery, Task, WorkerReport, read_task
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import dump_position, expect, load_position
-from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.pipeline.streaming import Row, dump_position, expect, load_position
 
 _PASSED_ON = (
     "num_workers",

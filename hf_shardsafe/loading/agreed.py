@@ -17,7 +17,7 @@ from hf_shardsafe.loading.rebalancing import Referee, deal_out
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.position import Consumer, damaged_state, dump_position
+from hf_shardsafe.pipeline.streaming import Consumer, damaged_state, dump_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
 

@@ -17,7 +17,7 @@ from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.loading.progress import RankProgress, RankTexts
 from hf_shardsafe.loading.workload import Channel
-from hf_shardsafe.pipeline.position import Position, dump_position
+from hf_shardsafe.pipeline.streaming import Position, dump_position
 
 # No rank is more than one step ahead of another, and Lightning saves the state of one step before.
 _STEPS_KEPT = 3

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hf_shardsafe.loading.state import State
-from hf_shardsafe.pipeline.position import Position, damaged_state, dump_position, load_position
+from hf_shardsafe.pipeline.streaming import Position, damaged_state, dump_position, load_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 
 #: The keys of a loader's state, in each version.

@@ -9,7 +9,7 @@ from math import inf
 from hf_shardsafe.loading.barrier import Decision, StepReport, Verdict
 from hf_shardsafe.loading.progress import RankProgress
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Position
+from hf_shardsafe.pipeline.streaming import Position
 from hf_shardsafe.plan.schedule import Remainder, Topology
 from hf_shardsafe.reader.context import Context
 

@@ -17,8 +17,8 @@ from hf_shardsafe.loading.state import State
 from hf_shardsafe.loading.task import Order
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import damaged_state
 from hf_shardsafe.pipeline.rank_split import RankSplit
+from hf_shardsafe.pipeline.streaming import damaged_state
 from hf_shardsafe.pipeline.version_1 import migrated
 from hf_shardsafe.reader.context import reading
 

@@ -8,11 +8,10 @@ from itertools import islice
 from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.errors import JobError, ShardSafeError
+from hf_shardsafe.pipeline.checksum import found_unrepeatable
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Consumer, Position, load_position, storable
-from hf_shardsafe.pipeline.repeatability import found_unrepeatable
-from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, load_position, storable
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.reader.error_policy import ErrorBudget

@@ -9,7 +9,7 @@ from functools import cached_property
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
 from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.optimize.splitting import lift_splits
+from hf_shardsafe.pipeline.rank_split import lift_splits
 from hf_shardsafe.plan.schedule import Remainder
 
 

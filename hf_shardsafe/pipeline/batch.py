@@ -10,9 +10,8 @@ from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, chunked
 from hf_shardsafe.pipeline.node import NodeRead, OnShuffle
 from hf_shardsafe.pipeline.origin import batch_origin, traced
-from hf_shardsafe.pipeline.position import Position
 from hf_shardsafe.pipeline.step import Step, StepState
-from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.pipeline.streaming import Position, Row, Stream
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session

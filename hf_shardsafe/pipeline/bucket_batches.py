@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 from hf_shardsafe.errors import Once, warn
 from hf_shardsafe.pipeline.batch import to_columns
+from hf_shardsafe.pipeline.checksum import note_unrepeatable
 from hf_shardsafe.pipeline.held_rows import weighed
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
-from hf_shardsafe.pipeline.repeatability import note_unrepeatable
-from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
 from hf_shardsafe.plan.buckets import BucketLimits, Buckets, Choice, Waiting
 from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.errors import StateError, printable, redact
 from hf_shardsafe.pipeline.node import Source
-from hf_shardsafe.pipeline.position import Consumer, storable
-from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.pipeline.streaming import Consumer, Element, storable
 from hf_shardsafe.plan.byte_ranges import ByteRange, Place
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges

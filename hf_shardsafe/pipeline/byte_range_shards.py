@@ -15,8 +15,7 @@ from hf_shardsafe.pipeline.byte_range_cursors import (
     UnreadBytes,
 )
 from hf_shardsafe.pipeline.node import OnShuffle, Source
-from hf_shardsafe.pipeline.position import Consumer, Position, expect
-from hf_shardsafe.pipeline.streaming import Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Stream, expect
 from hf_shardsafe.plan.byte_ranges import ByteRange, RangeCutter, cut_blocks, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import cut_evenly

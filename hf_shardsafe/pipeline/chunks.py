@@ -9,12 +9,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from hf_shardsafe.pipeline.checksum import fingerprint, note_unrepeatable
 from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
-from hf_shardsafe.pipeline.repeatability import fingerprint, note_unrepeatable
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.starvation import StarvationWatch
-from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
 from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context
 
@@ -182,16 +180,6 @@ class _Cursor:
         return UnreadChunks(tuple(chunks), self._next, self._given) if chunks or self._next else None
 
 
-@dataclass(frozen=True)
-class OnChunk:
-    """Applies a `RowOp` to one chunk of a stream."""
-
-    op: RowOp
-
-    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
-        return (row for row in self.op(context, iter(rows), first) if row is not None)
-
-
 @dataclass(frozen=True, eq=False)
 class Chunks(ChunkStep):
     """Calls `convert` with each chunk and the index of its first row. `indexed`: that index matters."""
@@ -213,12 +201,10 @@ class Chunks(ChunkStep):
 
     @property
     def work(self) -> object:
-        return self.convert.op if isinstance(self.convert, OnChunk) else self.convert
+        return self.convert
 
     def with_work(self, work: Any) -> Node:
-        if work is self.work:
-            return self
-        return replace(self, convert=OnChunk(work) if isinstance(self.convert, OnChunk) else work)
+        return self if work is self.convert else replace(self, convert=work)
 
     def tied_to_topology(self) -> str:
         return "a batched or async function with with_indices=True" if self.indexed else super().tied_to_topology()

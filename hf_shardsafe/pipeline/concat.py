@@ -8,9 +8,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import ManyInputs, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.rearranged import open_in_turn, overlap
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session

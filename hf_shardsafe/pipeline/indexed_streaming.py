@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
-from hf_shardsafe.pipeline.streaming import Element, Stream, Streamer
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, cut_evenly
 from hf_shardsafe.plan.schedule import Read, Schedule, Topology
 from hf_shardsafe.reader.context import Context

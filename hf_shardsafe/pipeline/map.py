@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.pipeline.chunks import Chunks, OnChunk
+from hf_shardsafe.pipeline.chunks import Chunks
 from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
-from hf_shardsafe.pipeline.streaming import Element, Row
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row
 from hf_shardsafe.plan.runs import END, Runs, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
+
+
+class RowOp(ABC):
+    """Turns each row into one row, or into None for a record that is skipped. None passes through."""
+
+    #: Whether a row's result depends on its index, which keeps reordering steps from moving below it.
+    indexed = False
+    #: Whether it only moves values about, so that it does not matter in what form they were decoded.
+    ignores_values = False
+    #: Whether it takes further rows before it has given the result of the first.
+    reads_ahead = False
+    skips = False
+
+    @abstractmethod
+    def __call__(self, context: Context, rows: Iterator[Element], first: int) -> Iterator[Element]:
+        """`first` is the index of the first row."""
+
 
 _AWAITED_TOGETHER = 256
 
@@ -116,5 +132,27 @@ class LoneReaderOnly(Step):
 def mapped(node: Node, op: RowOp) -> Node:
     """`op` on the rows of `node`. What reads ahead in a stream goes by chunks, so that its position stays exact."""
     if op.reads_ahead and not node.is_indexed:
-        return Chunks(node, _AWAITED_TOGETHER, OnChunk(op), op.indexed, row_by_row=True)
+        return _AwaitedChunks(node, _AWAITED_TOGETHER, OnChunk(op), op.indexed, row_by_row=True)
     return Map(node, op)
+
+
+@dataclass(frozen=True)
+class OnChunk:
+    """Applies a `RowOp` to one chunk of a stream."""
+
+    op: RowOp
+
+    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
+        return (row for row in self.op(context, iter(rows), first) if row is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class _AwaitedChunks(Chunks):
+    convert: OnChunk
+
+    @property
+    def work(self) -> object:
+        return self.convert.op
+
+    def with_work(self, work: Any) -> Node:
+        return self if work is self.work else replace(self, convert=OnChunk(work))

@@ -9,10 +9,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import ManyInputs, Node, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.rearranged import cycled
 from hf_shardsafe.pipeline.repeat import Repeat, UnreadLaps
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.mixture import Mixture, endless_draws
 from hf_shardsafe.plan.runs import END, Span

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.indexed_streaming import IndexedStreamer
-from hf_shardsafe.pipeline.position import Consumer, Position
-from hf_shardsafe.pipeline.streaming import Element, Stream, Streamer
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer
 from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
 from hf_shardsafe.plan.schedule import Read
 from hf_shardsafe.plan.shuffle import even_blocks
@@ -30,7 +29,7 @@ class ShuffleOptions:
 
 
 class OnShuffle(Enum):
-    """What a later `shuffle()` does at a step. `optimize/shuffling.py` has the rule for each, with an example."""
+    """What a later `shuffle()` does at a step. `shuffle.py` has the rule for each, with an example."""
 
     STAY_ABOVE = auto()
     MOVE_BELOW = auto()

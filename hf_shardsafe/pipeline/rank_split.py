@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position
+from hf_shardsafe.pipeline.node import Node, NodeRead, OneInput, OnShuffle
 from hf_shardsafe.pipeline.rearranged import open_in_turn
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream
 from hf_shardsafe.plan.runs import END, Span, even_part
 from hf_shardsafe.plan.schedule import Remainder, padding, quota
 from hf_shardsafe.reader.context import Context
@@ -92,3 +91,29 @@ class RankSplit(OneInput):
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         return self.child.streamer.redistribute(self.context_below(context), positions, parts)
+
+
+def split_below_maps(node: Node, rank: int, world_size: int, remainder: Remainder) -> Node:
+    """`split(map(f))` becomes `split().map(f)`."""
+    if node.maps_each_row:
+        return node.with_inputs(split_below_maps(node.inputs[0], rank, world_size, remainder))
+    return RankSplit(node, rank, world_size, remainder)
+
+
+def lift_splits(node: Node) -> Node | None:
+    """`split(ds).filter(f).batch(8)` becomes `ds.filter(f).batch(8)`, for a loader that then does the split itself.
+
+    Its ranks can then take over each other's rows. None where a step such as `take` counts one rank's rows.
+    """
+    if any(step.counts_rows and _has_split(step) for step in node.walk()):
+        return None
+    return _without_splits(node)
+
+
+def _has_split(node: Node) -> bool:
+    return any(step.is_rank_split for step in node.walk())
+
+
+def _without_splits(node: Node) -> Node:
+    inputs = [_without_splits(child) for child in node.inputs]
+    return inputs[0] if node.is_rank_split else node.with_inputs(*inputs)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 
-from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import NodeRead, OneInput
 from hf_shardsafe.pipeline.streaming import Element
-from hf_shardsafe.plan.runs import END, Runs, Span
+from hf_shardsafe.plan.runs import Span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.storage.session import Session
 
 
 def open_in_turn(reads: Iterator[NodeRead]) -> Iterator[Element]:
@@ -45,45 +44,3 @@ class Rearranged(OneInput):
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         return open_in_turn(self.input_reads(context, scope, start, stop))
-
-
-@dataclass(frozen=True, eq=False)
-class Excerpt(Rearranged):
-    """Indexes of the child, in the order that it has in one epoch and scope."""
-
-    epoch: tuple[int, ...]
-    ranks: int
-    scope: Span
-    first: int
-    end: int
-
-    def length(self, session: Session, limit: int = END) -> int:
-        return min(self.end - self.first, limit)
-
-    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        start, stop = self.first + start, min(self.first + stop, self.end)
-        if start < stop:
-            yield NodeRead(self.child, replace(context, epoch=self.epoch, ranks=self.ranks), self.scope, start, stop)
-
-    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        blocks, seekable = self.child.blocks(session, ranks)
-        inside = blocks.between(self.first, self.end)
-        return Runs(inside.starts - self.first, inside.lengths), seekable
-
-
-@dataclass(frozen=True, eq=False)
-class InLaps(Rearranged):
-    """Tells the child which laps of a repeat it was selected from, for random draws that differ from lap to lap."""
-
-    maps_each_row = True
-    on_shuffle = OnShuffle.MOVE_BELOW
-    laps: tuple[int, ...]
-
-    def length(self, session: Session, limit: int = END) -> int:
-        return self.child.length(session, limit)
-
-    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        yield NodeRead(self.child, replace(context, visit=(*context.visit, *self.laps)), scope, start, stop)
-
-    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        return self.child.blocks(session, ranks)

@@ -10,10 +10,9 @@ from math import inf
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.rearranged import Rearranged, cycled, open_in_turn
 from hf_shardsafe.pipeline.starvation import sweeps
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget

@@ -9,9 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import OneInput
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
 from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
-from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
 from hf_shardsafe.reader.context import Context
 
 #: What a step remembers between rows. It is saved in checkpoints, so it holds digests and counts, never payloads.

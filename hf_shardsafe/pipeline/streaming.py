@@ -1,13 +1,117 @@
-"""The four things that every node can do with a position."""
+"""Positions, their stored form, and the four things that every node can do with one.
+
+A position says what one consumer has not read yet. It is a named tuple of numbers, strings, tuples and further
+positions. It holds no payload and is complete in itself, so any consumer can finish it. None means "nothing left".
+"""
 
 from __future__ import annotations
 
+import base64
+import json
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from hf_shardsafe.pipeline.position import Consumer, Position
+from hf_shardsafe.errors import StateError
+from hf_shardsafe.plan.byte_ranges import ByteRange, Place
+from hf_shardsafe.plan.schedule import Read, Remainder
 from hf_shardsafe.reader.context import Context
+
+Position = tuple[object, ...]
+P = TypeVar("P", bound=Position)
+
+_TYPES: dict[str, Any] = {}
+_TAG = "is"
+_COMPRESSED = "zlib:"
+_LONGEST_PLAIN = 600
+
+
+def storable(kind: type[P]) -> type[P]:
+    """Allow a named tuple in saved states. Its name and its fields are then part of the state format."""
+    _TYPES[kind.__name__] = kind
+    return kind
+
+
+@storable
+class Consumer(NamedTuple):
+    """One DataLoader worker of one rank. The default is a lone reader of everything."""
+
+    rank: int = 0
+    world_size: int = 1
+    worker: int = 0
+    num_workers: int = 1
+    batch_size: int = 1
+    remainder: Remainder = "keep"
+
+    @property
+    def total(self) -> int:
+        """How many consumers the job has."""
+        return self.world_size * self.num_workers
+
+    @property
+    def number(self) -> int:
+        """This one's place among them."""
+        return self.worker * self.world_size + self.rank
+
+
+for _kind in (ByteRange, Place, Read):
+    storable(_kind)
+
+
+def expect(kind: type[P], position: Position) -> P:
+    """A step's own position, which a state from a different pipeline would not be."""
+    if not isinstance(position, kind):
+        found = type(position).__name__
+        raise StateError(f"Cannot resume: the state has a {found} where this pipeline needs a {kind.__name__}.")
+    return position
+
+
+def _to_json(value: Any) -> object:
+    if not isinstance(value, tuple):
+        return value
+    kind: Any = type(value)
+    if kind is tuple:
+        return [_to_json(item) for item in value]
+    if kind.__name__ not in _TYPES:
+        raise TypeError(f"{kind.__name__} is part of a position, so it needs the @storable decorator.")
+    stored: dict[str, object] = {_TAG: kind.__name__}
+    for name, item in zip(kind._fields, value, strict=True):
+        if name not in kind._field_defaults or item != kind._field_defaults[name]:
+            stored[name] = _to_json(item)
+    return stored
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_from_json, value))
+    if isinstance(value, dict):
+        kind = _TYPES[value.pop(_TAG)]
+        return kind(**{name: _from_json(item) for name, item in value.items()})
+    return value
+
+
+def dump_position(position: Position | None) -> str:
+    """One line of JSON with named fields. A long one is compressed, since a large job saves thousands."""
+    text = json.dumps(_to_json(position), separators=(",", ":"))
+    if len(text) <= _LONGEST_PLAIN:
+        return text
+    return _COMPRESSED + base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+
+
+def load_position(text: str) -> Position | None:
+    try:
+        if text.startswith(_COMPRESSED):
+            text = zlib.decompress(base64.b64decode(text.removeprefix(_COMPRESSED))).decode()
+        position: Position | None = _from_json(json.loads(text))
+    except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
+        raise damaged_state() from None
+    return position
+
+
+def damaged_state() -> StateError:
+    return StateError("Cannot resume: the state is damaged. Pass it on as state_dict() returned it.")
+
 
 #: A decoded record: a value for each column.
 Row = dict[str, Any]

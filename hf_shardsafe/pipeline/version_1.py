@@ -14,13 +14,12 @@ from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.indexed_streaming import IndexedStreamer, UnreadIndexes, after
 from hf_shardsafe.pipeline.mix import Mix, UnreadMix
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Consumer, Position, damaged_state
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.repeat import LapRun, OpenLap, Repeat, UnreadLaps
 from hf_shardsafe.pipeline.slice.by_row import Landmark, RowNumbers, RowSlice, UnreadRows
-from hf_shardsafe.pipeline.slice.ration import Ration
-from hf_shardsafe.pipeline.slice.skip_past import SkipPast
+from hf_shardsafe.pipeline.slice.rules import Ration, SkipPast
 from hf_shardsafe.pipeline.step import Step, StepPosition
+from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state
 from hf_shardsafe.plan.byte_ranges import Place
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges

@@ -13,14 +13,13 @@ import pyarrow as pa
 
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode
 from hf_shardsafe.errors import ShardSafeError, printable
-from hf_shardsafe.hf.dataset.decoders import codec_of
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.hf.transforms.columns import Rename
+from hf_shardsafe.hf.transforms.decoders import codec_of
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.map import Map, mapped
+from hf_shardsafe.pipeline.map import Map, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session

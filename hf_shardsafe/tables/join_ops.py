@@ -18,13 +18,11 @@ from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.lazy import LazyRow, Pending, lazy_like, stored_values
 from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import ShardSafeError, printable
-from hf_shardsafe.hf.dataset.decoders import DecodesValues, Target, decoders_in, retargeted
-from hf_shardsafe.hf.transforms.late_decoding import decoding_for
-from hf_shardsafe.hf.transforms.needs import Columns, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.decoders import DecodesValues, Target, decoders_in, retargeted
+from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows, decoding_for
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.tables.matching import NO_ROW

@@ -8,8 +8,8 @@ import datasets
 
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.output_format import OutputFormat
-from hf_shardsafe.hf.dataset.decoders import with_decoders
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.hf.transforms.decoders import with_decoders
 from hf_shardsafe.pipeline.node import Node
 
 

@@ -14,8 +14,8 @@ from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.node import Node, NodeRead, catalogs
-from hf_shardsafe.pipeline.position import Consumer
 from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
+from hf_shardsafe.pipeline.streaming import Consumer
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Schedule, Topology

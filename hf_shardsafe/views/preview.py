@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.hf.dataset.decoders import decoder_of, with_decoders
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.hf.transforms.decoders import decoder_of, with_decoders
+from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import Node, Source, catalogs
-from hf_shardsafe.pipeline.position import Consumer
-from hf_shardsafe.pipeline.row_op import RowOp
-from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.pipeline.streaming import Consumer, Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.session import Session

@@ -13,10 +13,9 @@ from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import IndexedNode, Node, Source
-from hf_shardsafe.pipeline.optimize.slicing import sliced
-from hf_shardsafe.pipeline.position import Consumer, Position
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.slice.rules import sliced
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream
 from hf_shardsafe.pipeline.subset import Subset
 from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context

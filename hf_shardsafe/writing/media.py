@@ -22,8 +22,8 @@ from hf_shardsafe.decode.aliases import Feature, Features
 from hf_shardsafe.decode.images import stored_bytes
 from hf_shardsafe.decode.lazy import LazyRow, Pending, SkippableError, stored_values
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, StoredMedia, is_stored_media
-from hf_shardsafe.hf.transforms.needs import Needs, TakesLazyRows
-from hf_shardsafe.pipeline.row_op import RowOp
+from hf_shardsafe.hf.transforms.late_decoding import Needs, TakesLazyRows
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.reader.context import Context
 

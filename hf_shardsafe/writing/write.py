@@ -18,8 +18,8 @@ from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import JobError, ShardSafeError, printable
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.hf.builder.options import cache_folder
-from hf_shardsafe.hf.dataset.decoders import decoders_in, retargeted
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.hf.transforms.decoders import decoders_in, retargeted
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import catalogs

@@ -24,8 +24,7 @@ from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.position import Consumer, dump_position
-from hf_shardsafe.pipeline.streaming import Row, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Row, Stream, dump_position
 from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session

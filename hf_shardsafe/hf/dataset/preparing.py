@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
+from hf_shardsafe.hf.transforms.call import count_seeded_maps
 from hf_shardsafe.hf.transforms.late_decoding import for_counting
-from hf_shardsafe.hf.transforms.seeded_maps import count_seeded_maps
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.position import dump_position, expect, load_position
 from hf_shardsafe.pipeline.slice.by_row import Landmarks, RowSlice
+from hf_shardsafe.pipeline.streaming import dump_position, expect, load_position
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.plan.runs import END
 from hf_shardsafe.reader.context import Context

@@ -16,20 +16,18 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.convert import is_json
 from hf_shardsafe.decode.tables import features_of
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.dataset.decoders import codec_of, decoders_in, is_untouched, with_decoders, with_threads
 from hf_shardsafe.hf.dataset.iteration import Iteration
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.transforms.batched import FilterBatches, MapBatches, in_chunks
-from hf_shardsafe.hf.transforms.call import Call
+from hf_shardsafe.hf.transforms.call import Call, seeds_for_map
 from hf_shardsafe.hf.transforms.cast import Cast
 from hf_shardsafe.hf.transforms.columns import Add, Remove, Rename, Select
+from hf_shardsafe.hf.transforms.decoders import codec_of, decoders_in, is_untouched, with_decoders, with_threads
 from hf_shardsafe.hf.transforms.functions import KeepRow, MapRows
 from hf_shardsafe.hf.transforms.late_decoding import decoding_late
-from hf_shardsafe.hf.transforms.seeded_maps import seeds_for_map
 from hf_shardsafe.pipeline.filter import Filter
-from hf_shardsafe.pipeline.map import LoneReaderOnly, mapped
+from hf_shardsafe.pipeline.map import LoneReaderOnly, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 from hf_shardsafe.reader.context import reading
 

@@ -16,7 +16,7 @@ from hf_shardsafe.loading import state
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.indexed_streaming import UnreadIndexes, after
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.position import Consumer, Position, damaged_state, expect, load_position
+from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state, expect, load_position
 from hf_shardsafe.pipeline.version_1 import migrated
 from hf_shardsafe.plan.padding_last import padded_last
 from hf_shardsafe.plan.schedule import Topology

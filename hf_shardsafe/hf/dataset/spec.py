@@ -11,16 +11,16 @@ from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
 from hf_shardsafe.errors import JobError, Once
 from hf_shardsafe.hf.dataset import preparing
-from hf_shardsafe.hf.dataset.decoders import codec_of, retargeted
 from hf_shardsafe.hf.ranks import BorrowedFeatures, send_pending
 from hf_shardsafe.hf.transforms.cast import Unpack
+from hf_shardsafe.hf.transforms.decoders import codec_of, retargeted
 from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.planned import log_remainder
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.optimize.splitting import split_below_maps
+from hf_shardsafe.pipeline.rank_split import split_below_maps
 from hf_shardsafe.pipeline.version_1 import under_version_1_rules
 from hf_shardsafe.plan.schedule import Remainder, quota
 from hf_shardsafe.storage.session import Session

@@ -13,9 +13,9 @@ from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.pipeline.node import ShuffleOptions
-from hf_shardsafe.pipeline.optimize.shuffling import shuffled
-from hf_shardsafe.pipeline.optimize.slicing import sharded
-from hf_shardsafe.pipeline.position import Consumer, dump_position, load_position
+from hf_shardsafe.pipeline.shuffle import shuffled
+from hf_shardsafe.pipeline.slice.rules import sharded
+from hf_shardsafe.pipeline.streaming import Consumer, dump_position, load_position
 from hf_shardsafe.pipeline.version_1 import migrated, under_version_1_rules
 from hf_shardsafe.reader.context import reading
 

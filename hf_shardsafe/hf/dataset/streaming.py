@@ -21,9 +21,9 @@ from hf_shardsafe.hf.dataset.unknown_methods import guard_unknown_methods
 from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.pipeline.batch import Batch, BatchByColumn
 from hf_shardsafe.pipeline.node import Node, ShuffleOptions
-from hf_shardsafe.pipeline.optimize.shuffling import shuffled
-from hf_shardsafe.pipeline.optimize.slicing import sharded, sliced
 from hf_shardsafe.pipeline.repeat import Repeat
+from hf_shardsafe.pipeline.shuffle import shuffled
+from hf_shardsafe.pipeline.slice.rules import sharded, sliced
 from hf_shardsafe.plan.runs import END
 
 

@@ -13,15 +13,14 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError
 from hf_shardsafe.formats.base import Record
-from hf_shardsafe.hf.dataset.decoders import decoder_of
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
+from hf_shardsafe.hf.transforms.decoders import decoder_of
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.scan import Measure
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.node import Node, catalogs
-from hf_shardsafe.pipeline.optimize.shuffling import shuffled
-from hf_shardsafe.pipeline.shuffle import Shuffle
+from hf_shardsafe.pipeline.shuffle import Shuffle, shuffled
 from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 
 

@@ -16,10 +16,19 @@ from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.lazy import LazyRow, Pending, lazy_like, resolved, skippable_cause, stored_values
 from hf_shardsafe.decode.tables import rows_from, table_from
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.transforms.call import AWAITED_BATCHES, AWAITED_ROWS, Call, await_all, copy_for_function, presented
-from hf_shardsafe.hf.transforms.failures import name_place, place_of, skipped_as_damaged
+from hf_shardsafe.hf.transforms.call import (
+    AWAITED_BATCHES,
+    AWAITED_ROWS,
+    Call,
+    await_all,
+    copy_for_function,
+    name_place,
+    place_of,
+    presented,
+    skipped_as_damaged,
+)
 from hf_shardsafe.hf.transforms.functions import needs_of_call
-from hf_shardsafe.hf.transforms.needs import Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.late_decoding import Needs, TakesLazyRows
 from hf_shardsafe.hf.transforms.seeds import known_by_content
 from hf_shardsafe.pipeline.batch import to_columns
 from hf_shardsafe.pipeline.chunks import Chunks, chunked
@@ -190,6 +199,7 @@ class FilterBatches(_BatchedCall):
 class MapBatches(_BatchedCall):
     """Gives the rows of the batch that the function returns, however many they are."""
 
+    needs_sound_rows = True  # its function is promised whole batches
     #: Whether the results have features, which give JSON values a column to return to.
     typed: bool = False
     #: What later steps need. Unless they ask for origins, the results get none.

@@ -10,12 +10,11 @@ from typing import Any
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.errors import ShardSafeError, printable
-from hf_shardsafe.hf.transforms.call import presented
-from hf_shardsafe.hf.transforms.failures import name_place, place_of
-from hf_shardsafe.hf.transforms.needs import Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.call import name_place, place_of, presented
+from hf_shardsafe.hf.transforms.late_decoding import Needs, TakesLazyRows
 from hf_shardsafe.pipeline.bucket_batches import TRAITS, Traits
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import origin_of, row_like
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 #: A function of a row, or the name of a column.

@@ -1,4 +1,4 @@
-"""A user's function, and how it is called."""
+"""A user's function: how it is called, and what becomes of an error that it raises."""
 
 from __future__ import annotations
 
@@ -6,17 +6,68 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeVar
 
 from hf_shardsafe.decode.aliases import Convert, Row
-from hf_shardsafe.decode.lazy import LazyRow, Pending, stored_values
+from hf_shardsafe.decode.faults import is_machine_fault
+from hf_shardsafe.decode.lazy import LazyRow, Pending, skippable_cause, stored_values
 from hf_shardsafe.decode.output_format import OutputFormat
-from hf_shardsafe.hf.transforms.failures import as_shard_error, is_fault_of_the_record
-from hf_shardsafe.hf.transforms.generators import SeededGenerators
-from hf_shardsafe.hf.transforms.seeds import Seeds, origin_or_content
-from hf_shardsafe.pipeline.origin import plain_copy, row_like
+from hf_shardsafe.errors import ShardError, ShardSafeError, printable, redact
+from hf_shardsafe.hf.transforms.seeds import SeededGenerators, Seeds, namesakes_among, origin_or_content
+from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.origin import origin_of, plain_copy, row_like
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
+
+
+def place_of(row: Row) -> str:
+    origin = origin_of(row)
+    return origin.describe() if origin else ""
+
+
+def name_place(error: Exception, place: str) -> None:
+    """Add the shard and the record to an error, which keeps its type and its traceback."""
+    if not place or isinstance(error, ShardError):  # that one names its own
+        return
+    note = f"while processing {place}"
+    has_plain_message = type(error).__str__ is BaseException.__str__ and [type(arg) for arg in error.args] == [str]
+    if has_plain_message:
+        error.args = (f"{error.args[0]} ({note})",)
+    elif hasattr(error, "add_note"):
+        error.add_note(note)
+    elif error.__cause__ is None:  # before Python 3.11, a traceback shows no notes
+        error.__cause__ = ShardSafeError(note)
+        error.__cause__.__context__ = error.__context__
+
+
+def skipped_as_damaged(error: Exception, context: Context) -> bool:
+    """Count the record as skipped, if the error came from decoding it and its dataset skips such records."""
+    if damage := skippable_cause(error):
+        context.error_budget.skip_late(damage, damage.max_error_rate)
+    return damage is not None
+
+
+def is_fault_of_the_record(error: BaseException | None) -> bool:
+    """A server that is down, a missing package or a lack of memory says nothing about the record in hand."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        if is_machine_fault(error):
+            return False
+        if isinstance(error, ShardSafeError):
+            return isinstance(error, ShardError)
+        seen.add(id(error))
+        error = error.__cause__
+    return True
+
+
+def as_shard_error(error: Exception, row: Row) -> ShardError:
+    """For the warning about a skipped row."""
+    if isinstance(error, ShardError):
+        return error
+    cause = f"the function given to map() raised {type(error).__name__}: {redact(str(error))[:200]}"
+    return ShardError(printable(f"{place_of(row) or 'a row'}: {cause}"))
+
 
 T = TypeVar("T")
 
@@ -115,3 +166,18 @@ class Call:
 
     def count_skipped(self, context: Context, error: Exception, row: Row) -> None:
         self.budget(context).skip(as_shard_error(error, row), self.max_error_rate)
+
+
+def count_seeded_maps(node: Node) -> int:
+    calls = (getattr(step.work, "call", None) for step in node.walk())
+    return sum(isinstance(call, Call) and call.seeds is not None for call in calls)
+
+
+def seeds_for_map(seed: int | None, node: Node) -> Seeds | None:
+    """For a map on top of `node`."""
+    if seed is None:
+        return None
+    if not isinstance(seed, Integral) or isinstance(seed, bool):
+        raise ShardSafeError(f"seed must be an integer, not {seed!r}.")
+    shards = (shard for catalog in catalogs(node) for shard in catalog.shards)
+    return Seeds(int(seed), count_seeded_maps(node), namesakes_among(shards))

@@ -21,9 +21,9 @@ from hf_shardsafe.decode.lazy import Pending, lazy_like, resolved, stored_values
 from hf_shardsafe.decode.media import MediaCodec, StoredMedia
 from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.transforms.needs import Columns, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import Origin, origin_of, row_like
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 _RAW = (dict, str, bytes, Path, np.ndarray)
@@ -53,6 +53,9 @@ class Cast(RowOp, TakesLazyRows):
     def needs(self, above: Needs) -> Needs:
         columns = above.columns if self.kept is None else Columns.only(self.kept)
         return replace(above, columns=columns, lazy=True, traced=True)
+
+    def gives_lazy_rows(self, below: Needs) -> bool:
+        return True
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
         converters = {column: converter(feature, self.codec) for column, feature in self.changed.items()}

@@ -10,14 +10,15 @@ from typing import Any
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.lazy import stored_values
 from hf_shardsafe.errors import ShardSafeError
-from hf_shardsafe.hf.transforms.needs import Columns, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import row_like
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 
 class ColumnOp(RowOp, TakesLazyRows):
     ignores_values = True
+    reads_values = False
 
     @abstractmethod
     def edit(self, values: Row, index: int) -> Row:

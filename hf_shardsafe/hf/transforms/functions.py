@@ -9,12 +9,20 @@ from typing import Any
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.lazy import LazyRow, decode_all
 from hf_shardsafe.decode.output_format import row_converter
-from hf_shardsafe.hf.transforms.call import AWAITED_ROWS, Call, await_all, copy_for_function, presented
-from hf_shardsafe.hf.transforms.failures import name_place, place_of, skipped_as_damaged
-from hf_shardsafe.hf.transforms.needs import ALL_COLUMNS, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.call import (
+    AWAITED_ROWS,
+    Call,
+    await_all,
+    copy_for_function,
+    name_place,
+    place_of,
+    presented,
+    skipped_as_damaged,
+)
+from hf_shardsafe.hf.transforms.late_decoding import ALL_COLUMNS, Needs, TakesLazyRows
 from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import plain_copy
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
 
 
@@ -122,6 +130,9 @@ class KeepRow(TakesLazyRows):
 
     def needs(self, above: Needs) -> Needs:
         return needs_of_call(self.call, above, filters=True)
+
+    def gives_lazy_rows(self, below: Needs) -> bool:
+        return False  # it `finishes` them itself, where that is needed
 
     def tuned(self, above: Needs, *, meets_damage: bool) -> KeepRow:
         takes_plain_row = self.call.is_bare and self.call.output_format.name is None

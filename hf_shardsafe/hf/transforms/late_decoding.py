@@ -10,26 +10,81 @@ The rewrite changes no signature, no position and no order. A step that it does 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.base import Decode, RowKind
 from hf_shardsafe.decode.lazy import LazyRow, SkippableError, decode_all
-from hf_shardsafe.hf.dataset.decoders import decoders_in, with_decoder
-from hf_shardsafe.hf.transforms.batched import MapBatches
-from hf_shardsafe.hf.transforms.cast import Cast
-from hf_shardsafe.hf.transforms.columns import ColumnOp
-from hf_shardsafe.hf.transforms.functions import KeepRow
-from hf_shardsafe.hf.transforms.needs import ALL_COLUMNS, Needs, TakesLazyRows
+from hf_shardsafe.hf.transforms.decoders import decoders_in, with_decoder
 from hf_shardsafe.hf.transforms.seeds import GiveOrigin
 from hf_shardsafe.pipeline.batch import Batch
-from hf_shardsafe.pipeline.map import Map
+from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import N, Node
 from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
-from hf_shardsafe.pipeline.row_op import RowOp
 from hf_shardsafe.reader.context import Context
+
+S = TypeVar("S", bound="TakesLazyRows")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A set of column names. With `others`, it is all names but those in `named`, as late fields have any name."""
+
+    named: frozenset[str] = frozenset()
+    others: bool = True
+
+    @classmethod
+    def only(cls, names: Iterable[str]) -> Columns:
+        return cls(frozenset(names), others=False)
+
+    def __contains__(self, name: str) -> bool:
+        return (name in self.named) != self.others
+
+    def adding(self, names: Iterable[str]) -> Columns:
+        return replace(self, named=self.named.difference(names) if self.others else self.named.union(names))
+
+    def without(self, names: Iterable[str]) -> Columns:
+        return replace(self, named=self.named.union(names) if self.others else self.named.difference(names))
+
+
+ALL_COLUMNS = Columns()
+
+
+@dataclass(frozen=True)
+class Needs:
+    columns: Columns = ALL_COLUMNS
+    #: Rows may have pending values.
+    lazy: bool = False
+    #: Rows must know their record.
+    traced: bool = False
+    #: Rows without a record must be told apart by their content.
+    seeded: bool = False
+    #: A filter may drop rows while they are lazy, so large members are worth fetching late.
+    filtered: bool = False
+
+
+class TakesLazyRows(ABC):
+    """The work of a `Map`, `Filter` or `Chunks` step that reads values only as far as it needs them."""
+
+    #: False for work that only moves values about.
+    reads_values = True
+    #: Whether damaged records must have been skipped before it gets its rows.
+    needs_sound_rows = False
+
+    @abstractmethod
+    def needs(self, above: Needs) -> Needs:
+        """What it needs of its input, given what is needed of its output."""
+
+    def gives_lazy_rows(self, below: Needs) -> bool:
+        """Whether its rows may still have pending values, given what it has asked of its input."""
+        return below.lazy
+
+    def tuned(self: S, above: Needs, *, meets_damage: bool) -> S:
+        """Itself, set for its place. `meets_damage`: a field may fail when it is read, and its record be skipped."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -72,7 +127,7 @@ def for_counting(node: N) -> N:
 def _reads_values(node: Node) -> bool:
     """Whether there is a function or a cast. Without one, lazy rows would spare nothing."""
     works = (step.work for step in node.walk())
-    return any(isinstance(work, TakesLazyRows) and not isinstance(work, ColumnOp) for work in works)
+    return any(isinstance(work, TakesLazyRows) and work.reads_values for work in works)
 
 
 def _skips_damage(node: Node) -> bool:
@@ -111,14 +166,13 @@ def _for_exact_counts(node: Node, needs: Needs) -> Needs:
 def _tuned_step(node: Node, work: TakesLazyRows, above: Needs) -> Node:
     skips = _skips_damage(node)
     below = _for_exact_counts(node, work.needs(above))
-    if isinstance(work, ColumnOp) and not above.lazy and not _reads_values(node):
+    if not work.reads_values and not above.lazy and not _reads_values(node):
         below = replace(below, lazy=False)
-    if isinstance(work, MapBatches) and skips:  # its function is promised whole batches of sound rows
+    if work.needs_sound_rows and skips:
         below = replace(below, lazy=False, filtered=False)
     node = node.with_work(work.tuned(above, meets_damage=skips and below.lazy))
     node = _with_tuned_inputs(node, below)
-    gives_lazy_rows = isinstance(work, Cast) or (below.lazy and not isinstance(work, KeepRow))
-    return Map(node, Finish(plain=False, skips=skips)) if gives_lazy_rows and not above.lazy else node
+    return Map(node, Finish(plain=False, skips=skips)) if work.gives_lazy_rows(below) and not above.lazy else node
 
 
 def _any_field(name: str) -> bool:

@@ -1,4 +1,4 @@
 """`take`, `skip` and `shard`. They select the same records in every epoch and on any topology.
 
-How that is done depends on the input. `optimize/slicing.py` chooses among the files here.
+How that is done depends on the input. `rules.py` chooses among the files here.
 """

@@ -8,12 +8,53 @@ from dataclasses import dataclass, field, replace
 from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.mix import BLEND, Mix
 from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.optimize.shuffling import inherited_shuffle, shuffled
-from hf_shardsafe.pipeline.rearranged import Excerpt, InLaps, Rearranged
-from hf_shardsafe.pipeline.shuffle import Shuffle
-from hf_shardsafe.plan.runs import END, WHOLE, Span, even_part
+from hf_shardsafe.pipeline.rearranged import Rearranged
+from hf_shardsafe.pipeline.shuffle import Shuffle, inherited_shuffle, shuffled
+from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span, even_part
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt(Rearranged):
+    """Indexes of the child, in the order that it has in one epoch and scope."""
+
+    epoch: tuple[int, ...]
+    ranks: int
+    scope: Span
+    first: int
+    end: int
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return min(self.end - self.first, limit)
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        start, stop = self.first + start, min(self.first + stop, self.end)
+        if start < stop:
+            yield NodeRead(self.child, replace(context, epoch=self.epoch, ranks=self.ranks), self.scope, start, stop)
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        blocks, seekable = self.child.blocks(session, ranks)
+        inside = blocks.between(self.first, self.end)
+        return Runs(inside.starts - self.first, inside.lengths), seekable
+
+
+@dataclass(frozen=True, eq=False)
+class InLaps(Rearranged):
+    """Tells the child which laps of a repeat it was selected from, for random draws that differ from lap to lap."""
+
+    maps_each_row = True
+    on_shuffle = OnShuffle.MOVE_BELOW
+    laps: tuple[int, ...]
+
+    def length(self, session: Session, limit: int = END) -> int:
+        return self.child.length(session, limit)
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        yield NodeRead(self.child, replace(context, visit=(*context.visit, *self.laps)), scope, start, stop)
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        return self.child.blocks(session, ranks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.errors import warn
 from hf_shardsafe.pipeline.node import OneInput, catalogs
-from hf_shardsafe.pipeline.position import Consumer, Position, expect, storable
-from hf_shardsafe.pipeline.streaming import Element, Stream
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
 from hf_shardsafe.plan.runs import END, even_part
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.shard import traffic

@@ -1,24 +1,102 @@
-"""Where `take`, `skip` and `shard` go. The first rule that fits is used."""
+"""Where `take`, `skip` and `shard` go in the tree, and the two small steps that only these rules make.
+
+The shape of the tree decides the order of the records, so these rules are part of the state format.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import Map
-from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.optimize.shuffling import inherited_shuffle
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.repeat import Cycle, Repeat
-from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
+from hf_shardsafe.pipeline.shuffle import ShuffleInMemory, inherited_shuffle, shuffled
 from hf_shardsafe.pipeline.slice.by_index import Slice
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
-from hf_shardsafe.pipeline.slice.ration import Ration
-from hf_shardsafe.pipeline.slice.skip_past import SkipPast
-from hf_shardsafe.pipeline.streaming import Element
-from hf_shardsafe.plan.runs import END, WHOLE
+from hf_shardsafe.pipeline.step import Step, StepPosition, StepState
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row, Stream, expect
+from hf_shardsafe.plan.runs import END, WHOLE, even_part
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.error_policy import ErrorBudget
+
+
+@dataclass(frozen=True, eq=False)
+class SkipPast(OneInput):
+    """`find_rest` gives the child without its first `count` rows. `shuffle` is one that came after."""
+
+    label = "skip"
+    counts_rows = True
+    on_shuffle = OnShuffle.ABSORB
+    count: int
+    find_rest: Callable[[Context, Node, int], Node]
+    _rest: list[Node] = field(default_factory=list, init=False, repr=False)
+
+    def settings(self) -> list[object]:
+        return [self.count, *([self.shuffle.buffer_size] if self.shuffle else [])]
+
+    def selecting_seeds(self) -> list[int]:
+        return self.child.seeds()
+
+    def rest(self, context: Context) -> Node:
+        if not self._rest:
+            # With the draws of epoch 0 too, or the rest would depend on the lap in which a resume first asks for it.
+            first_look = replace(context.frozen(), visit=(0,), error_budget=ErrorBudget(quiet=True))
+            rest = self.find_rest(first_look, self.child, self.count)
+            self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
+        return self._rest[0]
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        return self.rest(context).streamer.start(context, consumer)
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        return self.rest(context).streamer.stream(context, position)
+
+    def unread(self, context: Context, position: Position) -> float:
+        return self.rest(context).streamer.unread(context, position)
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        return self.rest(context).streamer.redistribute(context, positions, parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Ration(Step):
+    """`count` rows in all: each consumer gives its part of that number from its own share."""
+
+    label = "ration"
+    is_endless = False
+    handles_rows = False
+    counts_rows = True
+    count: int
+
+    def settings(self) -> list[object]:
+        return [self.count]
+
+    def start(self, context: Context, consumer: Consumer) -> Position | None:
+        start, stop = even_part(self.count, consumer.total, consumer.number)
+        return self._wrap(self.child.streamer.start(context, consumer), {"left": stop - start})
+
+    def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
+        left = int(state["left"] or 0)
+        for row in islice(rows, left):
+            state["left"] = left = left - 1
+            yield row
+
+    def unread(self, context: Context, position: Position) -> int:
+        return int(dict(expect(StepPosition, position).state)["left"] or 0)
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        left = sum(self.unread(context, position) for position in positions)
+        if not left:
+            return [None] * parts
+        inputs = self.child.streamer.divide(context, [self._unwrap(one).input for one in positions], parts)
+        rations = (even_part(left, parts, part) for part in range(parts))
+        return [self._wrap(mine, {"left": stop - start}) for mine, (start, stop) in zip(inputs, rations, strict=True)]
+
 
 _NO_MORE: Element = object()
 
