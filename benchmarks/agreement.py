@@ -15,7 +15,7 @@ from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.loading.barrier import Decision, StepBarrier, StepReport, Verdict
 from hf_shardsafe.loading.progress import RankProgress
 from hf_shardsafe.loading.workload import Channel
-from hf_shardsafe.pipeline.indexed_streaming import UnreadIndexes
+from hf_shardsafe.pipeline.indexed import UnreadIndexes
 from hf_shardsafe.plan.schedule import Read
 
 WORLD_SIZES = (8, 64, 1024, 4096)

@@ -22,7 +22,7 @@ from hf_shardsafe.hf.transforms.functions import MapRows
 from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.mix import Mix
-from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.node import Node, work_of
 
 
 def split_by_node(dataset: Any, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
@@ -68,7 +68,7 @@ def _with_typed_media(spec: DatasetSpec) -> DatasetSpec:
     """As in stock, what a `map` has returned for a column of media is decoded, so that all parts give one type."""
     features = spec.features or {}
     media = {name: one for name, one in features.items() if isinstance(one, compat.MEDIA) and one.decode}
-    has_function = any(isinstance(step.work, MapRows | MapBatches) for step in spec.node.walk())
+    has_function = any(isinstance(work_of(step), MapRows | MapBatches) for step in spec.node.walk())
     if not media or not has_function or spec.format or spec.media_encoded:
         return spec
     most_lenient = max(decoders_in(spec.node), key=lambda decoder: decoder.skips, default=None)

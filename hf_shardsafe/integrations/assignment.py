@@ -15,9 +15,10 @@ from hf_shardsafe.distributed.store import JobStore, poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.ranks import send_pending
-from hf_shardsafe.loading.consistency import confirm_same_data, raise_conflict, selecting_seeds
+from hf_shardsafe.loading.consistency import confirm_same_data, raise_conflict
 from hf_shardsafe.loading.workload import Channel, Workload
-from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.pipeline.slice.rules import selecting_seeds
+from hf_shardsafe.pipeline.source import sources_of, wait_seconds
 from hf_shardsafe.plan.hashing import digest
 
 
@@ -62,7 +63,7 @@ class RankAssignment:
 
     @property
     def _seconds(self) -> float:
-        return max(catalog.storage.limits.wait_seconds for catalog in catalogs(self._given.node))
+        return wait_seconds(self._given.node)
 
     def _assign(self) -> None:
         store = job.job_store()
@@ -97,7 +98,7 @@ class RankAssignment:
         is_just_the_group = members is not None and world_size == len(members)
         if world_size == job_size or is_just_the_group:
             confirm_same_data(spec.node, None if world_size == job_size else members)
-        name = digest([catalog.identity for catalog in catalogs(spec.node)], spec.node.signature(), members, world_size)
+        name = digest([source.identity for source in sources_of(spec.node)], spec.node.signature(), members, world_size)
         shared = store.under("loader", name, job.next_ordinal("loader", name))
         if not rank and spec.node.seeds():
             shared.settle("seeds", json.dumps(spec.node.seeds()))

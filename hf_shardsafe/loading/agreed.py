@@ -16,7 +16,10 @@ from hf_shardsafe.loading.progress import Progress, RankProgress
 from hf_shardsafe.loading.rebalancing import Referee, deal_out
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.batch import MakesBatches
+from hf_shardsafe.pipeline.filter import judges_each_row
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, damaged_state, dump_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -84,9 +87,9 @@ def first_consumers(topology: Topology, me: RankInfo) -> list[Consumer]:
 
 def _gives_batches(node: Node) -> bool:
     """Whether each of its rows is a batch of records."""
-    while node.inputs and (node.maps_each_row or node.judges_each_row or not node.handles_rows):
+    while node.inputs and (node.maps_each_row or judges_each_row(node) or not node.handles_rows):
         node = node.inputs[0]
-    return node.rows_per_batch > 1
+    return isinstance(node, MakesBatches) and node.rows_per_batch > 1
 
 
 class _OwnBatches:
@@ -275,7 +278,7 @@ class AgreedPass:
 
     def _log_rereading(self, progress: Progress) -> None:
         message = "In epoch %d, unread rows changed hands %d time(s). Each time, %s read again."
-        if any(catalog.compressed for catalog in catalogs(self._workload.node)):
+        if any(source.is_compressed for source in sources_of(self._workload.node)):
             level, what = logging.WARNING, "the compressed shards that were open were, from their last restart point,"
         else:
             level, what = logging.INFO, "the workers' buffers were"

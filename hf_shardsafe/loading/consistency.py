@@ -8,16 +8,12 @@ from collections.abc import Sequence
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.errors import JobError, printable, redact
-from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.slice.rules import fixed_part, selecting_seeds
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.hashing import digest
 
 _split_so_far: dict[object, list[str]] = defaultdict(list)
-
-
-def selecting_seeds(node: Node) -> list[int]:
-    """Seeds that decide which records a step holds, and not just their order."""
-    return [seed for step in node.walk() for seed in step.selecting_seeds()]
 
 
 def raise_conflict(store: JobStore) -> None:
@@ -25,18 +21,11 @@ def raise_conflict(store: JobStore) -> None:
         raise JobError(conflict.decode())
 
 
-def _knowledge(catalog: Catalog) -> str:
-    known = catalog.known
-    stated = {} if known.stats else {number: count for number, (count, _) in known.counts.items()}
-    indexed = sorted(known.entries) if known.level == "counts" else []
-    return f"{known.level} {digest(sorted(stated.items()), indexed)[:6]}"
-
-
 def confirm_same_data(node: Node, members: Sequence[int] | None = None) -> None:
     """Ranks that split a dataset must hold the same one. The first leaves a digest; nobody waits."""
     if (store := job.job_store()) is None:
         return
-    sources, rank, group = catalogs(node), job.live().rank, digest(members)
+    sources, rank, group = sources_of(node), job.live().rank, digest(members)
 
     def confirm(topic: object, value: str, description: str, problem: str) -> None:
         # Each value takes a number only once, so a rank may split the same dataset again on its own.
@@ -48,22 +37,22 @@ def confirm_same_data(node: Node, members: Sequence[int] | None = None) -> None:
             store.put("conflict", (message := f"{problem} ({mine.partition(' ')[2]}; {theirs})").encode())
             raise JobError(message)
 
-    files = [shard for catalog in sources for shard in catalog.shards]
+    files = [shard for source in sources for shard in source.shards]
     confirm(
         "listing",
-        listing := digest([(catalog.identity, catalog.listed_bytes) for catalog in sources]),
+        listing := digest([(source.identity, source.stored_bytes) for source in sources]),
         f"{len(files)} file(s)" + (f" from {redact(files[0].url)}" if files else ""),
         "The ranks hold different file lists, and splitting those again would lose most records. "
         "Give every rank the same data_files, or pass pool_ranks=True to unite per-rank lists.",
     )
     confirm(
         listing,
-        digest(levels := list(map(_knowledge, sources))),
+        digest(levels := [source.knowledge for source in sources]),
         ", ".join(levels),
         "The ranks see different indexes or counts for the same files, so their parts would not fit together. "
         "Make the same .shardsafe folder and sidecars visible on every machine.",
     )
-    parts = [step.fixed_part for step in node.walk() if step.fixed_part]
+    parts = list(filter(None, map(fixed_part, node.walk())))
     confirm(
         f"{listing}/parts",
         digest(parts),

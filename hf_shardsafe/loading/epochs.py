@@ -19,6 +19,7 @@ from hf_shardsafe.loading.restoring import restore
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.loading.task import Order, Task, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
+from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.storage.session import Session
@@ -92,7 +93,9 @@ class Epochs:
             return None
         workload = self._assignment.prepared()
         with Session() as session:
-            return Schedule(workload.node.length(session), self._topology(workload)).steps(workload.split.rank)
+            return Schedule(by_index(workload.node).length(session), self._topology(workload)).steps(
+                workload.split.rank
+            )
 
     # Which epoch.
 

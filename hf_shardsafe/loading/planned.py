@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hf_shardsafe.errors import Once
 from hf_shardsafe.loading.progress import Progress
 from hf_shardsafe.loading.task import PLANS, Task, Workers
+from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.schedule import Remainder, Schedule
 from hf_shardsafe.storage.session import Session
@@ -43,7 +44,7 @@ def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, o
     topology = task.topology
     history, done = progress.on(topology)
     with Session() as session:
-        schedule: Schedule = PLANS[task.order](node.length(session), history, topology).schedule
+        schedule: Schedule = PLANS[task.order](by_index(node).length(session), history, topology).schedule
     if not task.rank:
         log_remainder(once, schedule.total, topology.world_size, topology.remainder)
     steps, most = schedule.steps(task.rank), schedule.steps(0)

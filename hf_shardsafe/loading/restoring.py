@@ -19,8 +19,8 @@ from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.streaming import damaged_state
-from hf_shardsafe.pipeline.version_1 import migrated
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.version_1 import migrated
 
 
 class Restored(NamedTuple):
@@ -100,7 +100,7 @@ def _with_positions(node: Node, saved: State, progress: Progress) -> Progress:
 
 def _as_rank(node: Node, built_in_rank: int) -> Node:
     """The pipeline of another rank, where the split is part of it. An outer split is the lower digit of the rank."""
-    if isinstance(node, RankSplit) and node.is_rank_split:
+    if isinstance(node, RankSplit) and not node.fixed:
         built_in_rank, own = divmod(built_in_rank, node.world_size)
         node = replace(node, rank=own)
     return node.with_inputs(*(_as_rank(child, built_in_rank) for child in node.inputs))

@@ -13,11 +13,14 @@ from functools import partial
 from typing import Any
 
 from hf_shardsafe.errors import StateError, printable
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.loading.data_marks import marks_of, what_changed
-from hf_shardsafe.pipeline.node import Node, Source, catalogs
-from hf_shardsafe.pipeline.version_1 import under_version_1_rules
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.reader.version_1 import as_version_1
+from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.sources.version_1 import under_version_1_rules
 
 #: What `state_dict()` returns. It comes back from a file, so nothing is known of its values.
 State = dict[str, Any]
@@ -31,25 +34,29 @@ def refusal(what: str, saved: object, current: object, fix: str) -> StateError:
     return StateError(printable(f"Cannot resume: the state has {what} {saved!r}, but this run has {current!r}. {fix}"))
 
 
+def _catalogs(node: Node) -> list[Catalog]:
+    return [source.catalog for source in sources_of(node) if isinstance(source, ShardFiles)]
+
+
 def _data(node: Node) -> str:
-    sources = catalogs(node)
+    sources = _catalogs(node)
     return f"{sum(len(catalog.shards) for catalog in sources)} shards, {digest([c.identity for c in sources])}"
 
 
 def _total_bytes(node: Node) -> int | None:
-    sizes = [catalog.listed_bytes for catalog in catalogs(node)]
+    sizes = [catalog.listed_bytes for catalog in _catalogs(node)]
     return None if None in sizes else sum(filter(None, sizes))
 
 
 def describe(node: Node, kind: str) -> State:
-    for catalog in catalogs(node):
+    for catalog in _catalogs(node):
         if catalog.wrong_count:  # a position past that shard would resume at another record
             raise StateError(catalog.wrong_count)
     return {
         "version": STATE_VERSION,
         "kind": kind,
         "data": _data(node),
-        "shards": [marks_of(catalog) for catalog in catalogs(node)],
+        "shards": [marks_of(catalog) for catalog in _catalogs(node)],
         "steps": node.signature(),
         "seeds": node.seeds(),
     }
@@ -71,7 +78,7 @@ def check_kind(state: object, kind: str, needed: Mapping[int, Sequence[str]]) ->
 
 def _data_refusal(state: State, node: Node) -> StateError | None:
     same_files = "Use the same files in the same order, or start the epoch without this state."
-    sources = catalogs(node)
+    sources = _catalogs(node)
     finding = None
     if len(state.get("shards", ())) == len(sources) and state["data"].split()[0] == _data(node).split()[0]:
         finding = next(filter(None, map(what_changed, sources, state["shards"])), None)
@@ -122,7 +129,7 @@ def as_version_1_read_it(node: Node, state: State) -> Node:
 
 
 def _version_1_source(node: Node, *, plain_names_only: bool) -> Node:
-    if not isinstance(node, Source):
+    if not isinstance(node, ShardFiles):
         return node
     catalog = as_version_1(node.catalog, plain_names_only=plain_names_only)
     parsing = replace(node.parsing, keep_hidden=catalog.parsing.keep_hidden, usual=catalog.parsing.usual)

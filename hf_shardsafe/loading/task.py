@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 from hf_shardsafe.errors import JobError, ShardSafeError
 from hf_shardsafe.pipeline.checksum import found_unrepeatable
 from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, load_position, storable
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
@@ -94,8 +95,8 @@ def read_task(node: Node, task: Task, process: int, present: Present) -> Iterato
 def _planned(
     node: Node, context: Context, task: Task, worker: int, present: Present
 ) -> Iterator[tuple[WorkerReport, list[Row]]]:
-    plan = PLANS[task.order](node.length(context.session), task.history, task.topology)
-    rows = present(node.read(context, plan.reads(task.rank, worker, task.done)))
+    plan = PLANS[task.order](by_index(node).length(context.session), task.history, task.topology)
+    rows = present(by_index(node).read(context, plan.reads(task.rank, worker, task.done)))
     for size in plan.schedule.batch_sizes(task.rank, worker, task.done):
         if len(batch := list(islice(rows, size))) < size:
             raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")

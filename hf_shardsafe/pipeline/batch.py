@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from math import prod
 
 from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, chunked
-from hf_shardsafe.pipeline.node import NodeRead, OnShuffle
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index
+from hf_shardsafe.pipeline.node import Node, OnShuffle
 from hf_shardsafe.pipeline.origin import batch_origin, traced
 from hf_shardsafe.pipeline.step import Step, StepState
 from hf_shardsafe.pipeline.streaming import Position, Row, Stream
@@ -23,12 +26,25 @@ def to_columns(rows: list[Row]) -> Row:
     return traced(columns, batch_origin(rows))
 
 
+class MakesBatches(Node, ABC):
+    """A step that collates several rows into one."""
+
+    @property
+    @abstractmethod
+    def rows_per_batch(self) -> int:
+        """How many, or about how many."""
+
+
+def records_per_row(node: Node) -> int:
+    """About how many records have gone into each row of a pipeline."""
+    return prod(step.rows_per_batch for step in node.walk() if isinstance(step, MakesBatches))
+
+
 @dataclass(frozen=True, eq=False)
-class Batch(ChunkStep):
+class Batch(ChunkStep, Indexed, MakesBatches):
     """Each `size` rows as one row of lists. Where rows are not counted ahead, each consumer batches its own."""
 
     size: int
-    ignores_values = True
 
     @property
     def is_indexed(self) -> bool:
@@ -55,15 +71,18 @@ class Batch(ChunkStep):
     def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> list[Row]:
         return self._collated(chunk)
 
+    def unread(self, context: Context, position: Position) -> float:
+        return super().unread(context, position) / self.size
+
     def length(self, session: Session, limit: int = END) -> int:
-        rows = self.child.length(session, min(limit * self.size, END))
+        rows = by_index(self.child).length(session, min(limit * self.size, END))
         return rows // self.size if self.drops_short_chunk else -(-rows // self.size)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         if scope != WHOLE:
             low, high = scope
             is_last = high == self.length(context.session, high + 1)
-            scope = low * self.size, self.child.length(context.session) if is_last else high * self.size
+            scope = low * self.size, by_index(self.child).length(context.session) if is_last else high * self.size
         yield NodeRead(self.child, context, scope, start * self.size, min(stop * self.size, scope[1]))
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Row]:

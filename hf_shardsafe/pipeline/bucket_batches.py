@@ -13,11 +13,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from hf_shardsafe.errors import Once, warn
-from hf_shardsafe.pipeline.batch import to_columns
+from hf_shardsafe.pipeline.batch import MakesBatches, to_columns
 from hf_shardsafe.pipeline.checksum import note_unrepeatable
 from hf_shardsafe.pipeline.held_rows import weighed
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
-from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.buckets import BucketLimits, Buckets, Choice, Waiting
 from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context
@@ -59,7 +59,7 @@ class UnreadBuckets(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class BucketBatches(OneInput):
+class BucketBatches(OneInput, Streamer, MakesBatches):
     label = "buckets"
     handles_rows = True
     on_shuffle = OnShuffle.MOVE_BELOW

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from hf_shardsafe.pipeline.checksum import fingerprint, note_unrepeatable
-from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import AppliesWork, Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.starvation import StarvationWatch
-from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context
 
@@ -54,7 +54,7 @@ class UnreadChunks(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ChunkStep(OneInput):
+class ChunkStep(OneInput, Streamer):
     """A subclass writes `outputs`. A resume makes the current chunk again, and passes over what was given."""
 
     #: Rows in a chunk, or None for all of a consumer's.
@@ -92,7 +92,7 @@ class ChunkStep(OneInput):
     def unread(self, context: Context, position: Position) -> float:
         saved = expect(UnreadChunks, position)
         inputs = self.child.streamer.unread(context, saved.next.input) if saved.next else 0
-        return sum(chunk.stop - chunk.start for chunk in saved.open) + inputs / self.rows_per_batch
+        return sum(chunk.stop - chunk.start for chunk in saved.open) + inputs
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         saved = [expect(UnreadChunks, position) for position in positions]
@@ -181,7 +181,7 @@ class _Cursor:
 
 
 @dataclass(frozen=True, eq=False)
-class Chunks(ChunkStep):
+class Chunks(ChunkStep, AppliesWork):
     """Calls `convert` with each chunk and the index of its first row. `indexed`: that index matters."""
 
     convert: Callable[[Context, list[Row], int], Iterable[Row]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
-from hf_shardsafe.pipeline.node import ManyInputs, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.rearranged import open_in_turn, overlap
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
+from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, overlap
+from hf_shardsafe.pipeline.node import ManyInputs, OnShuffle
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
@@ -25,10 +25,12 @@ def _unread_parts(inputs: Sequence[Position | None]) -> UnreadParts | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Concat(ManyInputs):
+class Concat(ManyInputs, Rearranged, Streamer):
     """If one input is not indexed, each consumer reads its share of the first, then of the second, and so on."""
 
-    only_rearranges = True
+    @property
+    def is_indexed(self) -> bool:
+        return all(child.is_indexed for child in self.children)
 
     @property
     def label(self) -> str:
@@ -47,19 +49,21 @@ class Concat(ManyInputs):
         total = 0
         for child in self.children:
             if total < limit:
-                total += child.length(session, limit if limit == END else limit - total)
+                total += by_index(child).length(session, limit if limit == END else limit - total)
         return total
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         if scope == WHOLE and not start:  # needs no lengths, and so no scan
-            return islice(chain.from_iterable(child.open(context, WHOLE, 0, stop) for child in self.children), stop)
-        return open_in_turn(self.input_reads(context, scope, start, stop))
+            return islice(
+                chain.from_iterable(by_index(child).open(context, WHOLE, 0, stop) for child in self.children), stop
+            )
+        return super().open(context, scope, start, stop)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         first = 0
         for child in self.children:
             if first < stop:
-                length = child.length(context.session)
+                length = by_index(child).length(context.session)
                 yield from overlap(NodeRead(child, context, scope, start, stop), first, length)
                 first += length
 

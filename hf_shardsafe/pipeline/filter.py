@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_shardsafe.pipeline.node import Node, OnShuffle
+from hf_shardsafe.pipeline.node import AppliesWork, Node, OnShuffle
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import Context
 
 
 @dataclass(frozen=True, eq=False)
-class Filter(Step):
+class Filter(Step, AppliesWork):
     """A row that is not kept still moves the input's position on. `indexed`: `keep` uses the row's index."""
 
     label = "filter"
@@ -27,10 +27,6 @@ class Filter(Step):
     @property
     def counts_rows(self) -> bool:
         return self.indexed
-
-    @property
-    def judges_each_row(self) -> bool:
-        return not self.indexed
 
     @property
     def on_shuffle(self) -> OnShuffle:
@@ -53,3 +49,8 @@ class Filter(Step):
         for index, row in enumerate(rows, first):
             if self.keep(context, row, index):
                 yield row
+
+
+def judges_each_row(node: Node) -> bool:
+    """Whether a step keeps or drops each row, wherever that row stands."""
+    return isinstance(node, Filter) and not node.indexed

@@ -9,7 +9,8 @@ from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.pipeline.chunks import Chunks
-from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index
+from hf_shardsafe.pipeline.node import AppliesWork, Node, OnShuffle
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row
 from hf_shardsafe.plan.runs import END, Runs, Span
@@ -37,7 +38,7 @@ _AWAITED_TOGETHER = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Map(Step):
+class Map(Step, Indexed, AppliesWork):
     op: RowOp
 
     @property
@@ -59,10 +60,6 @@ class Map(Step):
     @property
     def on_shuffle(self) -> OnShuffle:
         return OnShuffle.STAY_ABOVE if self.op.indexed else OnShuffle.MOVE_BELOW
-
-    @property
-    def ignores_values(self) -> bool:
-        return self.op.ignores_values
 
     @property
     def counts_rows(self) -> bool:
@@ -88,16 +85,16 @@ class Map(Step):
         return self if work is self.op else replace(self, op=work)
 
     def length(self, session: Session, limit: int = END) -> int:
-        return self.child.length(session, limit)
+        return by_index(self.child).length(session, limit)
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
-        return self.op(context, self.child.open(context, scope, start, stop), start)
+        return self.op(context, by_index(self.child).open(context, scope, start, stop), start)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         yield NodeRead(self.child, context, scope, start, stop)
 
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        return self.child.blocks(session, ranks)
+        return by_index(self.child).blocks(session, ranks)
 
     def apply(self, context: Context, rows: Iterator[Row], state: StepState) -> Iterator[Row]:
         first = 0

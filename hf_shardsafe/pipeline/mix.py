@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from hf_shardsafe.pipeline.node import ManyInputs, Node, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.rearranged import cycled
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index, cycled
+from hf_shardsafe.pipeline.node import ManyInputs, Node, OnShuffle
 from hf_shardsafe.pipeline.repeat import Repeat, UnreadLaps
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.mixture import Mixture, endless_draws
 from hf_shardsafe.plan.runs import END, Span
@@ -36,12 +36,16 @@ class UnreadMix(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Mix(ManyInputs):
+class Mix(ManyInputs, Indexed, Streamer):
     """With no `shuffle`, the sources take turns. If one is not indexed, each consumer mixes its own shares."""
 
     on_shuffle = OnShuffle.EACH_INPUT
     probabilities: tuple[float, ...] | None
     strategy: str
+
+    @property
+    def is_indexed(self) -> bool:
+        return all(child.is_indexed for child in self.children)
 
     @property
     def label(self) -> str:
@@ -59,7 +63,7 @@ class Mix(ManyInputs):
 
     def _mixture(self, session: Session) -> Mixture:
         def plan() -> Mixture:
-            lengths = [child.length(session) for child in self.children]
+            lengths = [by_index(child).length(session) for child in self.children]
             if self.strategy == BLEND:
                 return Mixture([lengths])
             return Mixture.of(lengths, self.probabilities, self.strategy)

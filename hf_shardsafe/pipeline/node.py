@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from hf_shardsafe.formats.base import ParseOptions
-from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.indexed_streaming import IndexedStreamer
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer
-from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
-from hf_shardsafe.plan.schedule import Read
-from hf_shardsafe.plan.shuffle import even_blocks
-from hf_shardsafe.reader.context import Context
-from hf_shardsafe.storage.session import Session
+from hf_shardsafe.pipeline.streaming import Streamer
 
 N = TypeVar("N", bound="Node")
 
@@ -39,25 +31,11 @@ class OnShuffle(Enum):
     BLEND_INPUTS = auto()
 
 
-class NodeRead(NamedTuple):
-    """The arguments of one call of `Node.open`."""
-
-    node: Node
-    context: Context
-    scope: Span
-    start: int
-    stop: int
-
-    def open(self) -> Iterator[Element]:
-        return self.node.open(self.context, self.scope, self.start, self.stop)
-
-
 @dataclass(frozen=True, eq=False)
-class Node(Streamer):
+class Node:
     """One step of a dataset, with its inputs below it. The defaults are safe for any step.
 
-    A node that `is_indexed` implements `length` and `open`, and is streamed through them. Any other implements the
-    methods of `Streamer`. Callers go through `streamer`, and need not know which it is.
+    To be read, a subclass is also a `Streamer`, or `Indexed`, or both. Callers go through `streamer`.
     """
 
     #: The shuffle that this step carries out itself, if any.
@@ -145,132 +123,24 @@ class Node(Streamer):
         return False
 
     @property
-    def judges_each_row(self) -> bool:
-        """Whether it keeps or drops each row, wherever that stands."""
-        return False
-
-    @property
-    def only_rearranges(self) -> bool:
-        """Whether a read of it is just its `input_reads`, one after another."""
-        return False
-
-    @property
     def handles_rows(self) -> bool:
         """Whether it looks at rows or changes them. If not, it only chooses and orders them."""
         return False
-
-    @property
-    def ignores_values(self) -> bool:
-        """Whether it works alike however the values were decoded."""
-        return not self.handles_rows
-
-    @property
-    def rows_per_batch(self) -> int:
-        """How many input rows it collates into one."""
-        return 1
 
     @property
     def counts_rows(self) -> bool:
         """Whether a row's number decides what becomes of it, so that it matters whether a split came first."""
         return False
 
-    @property
-    def is_rank_split(self) -> bool:
-        return False
-
-    @property
-    def fixed_part(self) -> list[object] | None:
-        """For `shard()`: which part it selects."""
-        return None
-
-    @property
-    def work(self) -> object:
-        """The function or `RowOp` that it applies to its rows, for rewrites that tune those. None if it has none."""
-        return None
-
-    def with_work(self, work: Any) -> Node:
-        """The same step with other `work`. It is this very node if that is the same."""
-        return self
-
-    def selecting_seeds(self) -> list[int]:
-        """The seeds below that decide which records this step holds, and not just their order."""
-        return []
-
     def tied_to_topology(self) -> str:
         """The name of a step, here or below, whose unread rows no other consumer can take over. Else empty."""
         return next(filter(None, (node.tied_to_topology() for node in self.inputs)), "")
 
-    # Reading by index.
-
-    def length(self, session: Session, limit: int = END) -> int:
-        """The number of indexes, or `limit` if there are more. A small limit avoids a scan."""
-        raise NotImplementedError
-
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
-        """One element for each index from `start` to `stop`, which lie within `scope`.
-
-        The scope is the share that the indexes were first dealt out in. A seed only moves records within a scope,
-        so disjoint scopes hold disjoint records for any seeds, and whoever takes over a read needs its scope.
-        """
-        raise NotImplementedError
-
-    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        """What lies behind a read, one step further down. `explain` follows these to the shards."""
-        raise NotImplementedError
-
-    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        """The runs of indexes that a shuffle moves, and whether single ones are cheap to seek to."""
-        sources = catalogs(self)
-        seekable = not self.shuffles() and all(c.known.level == "offsets" and not c.compressed for c in sources)
-        length = self.length(session)
-        return even_blocks(length, ranks) if seekable else Runs.of([(0, length)]), seekable
-
-    def concrete(self, session: Session, scope: Span, stop: int) -> tuple[Span, int]:
-        """The scope and the stop with the real length in place of END."""
-        scope = (0, self.length(session)) if scope == WHOLE else scope
-        return scope, min(stop, scope[1])
-
-    def read(self, context: Context, reads: Iterable[Read]) -> Iterator[Element]:
-        return chain.from_iterable(self.open(context, *read) for read in reads)
-
-    # Streaming.
-
     @property
     def streamer(self) -> Streamer:
-        return IndexedStreamer(self) if self.is_indexed else self
-
-    def start(self, context: Context, consumer: Consumer) -> Position | None:
-        raise NotImplementedError
-
-    def stream(self, context: Context, position: Position) -> Stream:
-        raise NotImplementedError
-
-    def unread(self, context: Context, position: Position) -> float:
-        raise NotImplementedError
-
-    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, eq=False)
-class IndexedNode(Node):
-    """A node that is indexed whatever lies below it."""
-
-    @property
-    def is_indexed(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True, eq=False)
-class Source(Node):
-    """A leaf: the records of some shards."""
-
-    catalog: Catalog
-    parsing: ParseOptions
-
-
-def catalogs(node: Node) -> list[Catalog]:
-    return [step.catalog for step in node.walk() if isinstance(step, Source)]
+        """The four operations on this node's positions."""
+        assert isinstance(self, Streamer)
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,9 +167,25 @@ class ManyInputs(Node):
     def with_inputs(self: M, *inputs: Node) -> M:
         return self if inputs == self.children else replace(self, children=inputs)
 
+
+class AppliesWork(Node, ABC):
+    """A step that applies a function or a `RowOp` to its rows. Rewrites such as late decoding tune that `work`."""
+
     @property
-    def is_indexed(self) -> bool:
-        return all(child.is_indexed for child in self.children)
+    @abstractmethod
+    def work(self) -> object: ...
+
+    @abstractmethod
+    def with_work(self, work: Any) -> Node:
+        """The same step with other `work`. It is this very node if that is the same."""
+
+
+def work_of(node: Node) -> object:
+    return node.work if isinstance(node, AppliesWork) else None
+
+
+def with_work(node: Node, work: object) -> Node:
+    return node.with_work(work) if isinstance(node, AppliesWork) else node
 
 
 U = TypeVar("U", bound=OneInput)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hf_shardsafe.pipeline.node import Node, NodeRead, OneInput, OnShuffle
-from hf_shardsafe.pipeline.rearranged import open_in_turn
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream
+from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Stream, Streamer
 from hf_shardsafe.plan.runs import END, Span, even_part
 from hf_shardsafe.plan.schedule import Remainder, padding, quota
 from hf_shardsafe.reader.context import Context
@@ -15,11 +15,10 @@ from hf_shardsafe.storage.session import Session
 
 
 @dataclass(frozen=True, eq=False)
-class RankSplit(OneInput):
+class RankSplit(OneInput, Rearranged, Streamer):
     """Whoever reads this divides the rank's part further. `fixed`: it is the same part in every epoch."""
 
     label = "split"
-    only_rearranges = True
     rank: int
     world_size: int
     remainder: Remainder
@@ -30,16 +29,8 @@ class RankSplit(OneInput):
         return self.child.is_indexed
 
     @property
-    def is_rank_split(self) -> bool:
-        return not self.fixed
-
-    @property
     def counts_rows(self) -> bool:
         return self.fixed
-
-    @property
-    def fixed_part(self) -> list[object] | None:
-        return self.settings() if self.fixed else None
 
     @property
     def on_shuffle(self) -> OnShuffle:
@@ -65,10 +56,10 @@ class RankSplit(OneInput):
         )
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(quota(self.child.length(session), self.world_size, self.rank, self.remainder), limit)
+        return min(quota(by_index(self.child).length(session), self.world_size, self.rank, self.remainder), limit)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        total, size = self.child.length(context.session), self.length(context.session)
+        total, size = by_index(self.child).length(context.session), self.length(context.session)
         first, end = even_part(total, self.world_size, self.rank)
         (low, high), stop = scope, min(stop, size)
         share = first + low, end if high >= size else min(first + high, end)
@@ -76,9 +67,6 @@ class RankSplit(OneInput):
             yield NodeRead(self.child, self.context_below(context), share, first + start, min(first + stop, end))
         if start < stop and first + stop > end:
             yield NodeRead(self.child, self.context_below(context), *padding(total, self.world_size, self.rank))
-
-    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
-        return open_in_turn(self.input_reads(context, scope, start, stop))
 
     def start(self, context: Context, consumer: Consumer) -> Position | None:
         return self.child.streamer.start(self.context_below(context), self.consumer_below(consumer))
@@ -91,6 +79,11 @@ class RankSplit(OneInput):
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         return self.child.streamer.redistribute(self.context_below(context), positions, parts)
+
+
+def is_rank_split(node: Node) -> bool:
+    """Whether a step is the split among the ranks of a job, and not a fixed part from `shard`."""
+    return isinstance(node, RankSplit) and not node.fixed
 
 
 def split_below_maps(node: Node, rank: int, world_size: int, remainder: Remainder) -> Node:
@@ -111,9 +104,9 @@ def lift_splits(node: Node) -> Node | None:
 
 
 def _has_split(node: Node) -> bool:
-    return any(step.is_rank_split for step in node.walk())
+    return any(is_rank_split(step) for step in node.walk())
 
 
 def _without_splits(node: Node) -> Node:
     inputs = [_without_splits(child) for child in node.inputs]
-    return inputs[0] if node.is_rank_split else node.with_inputs(*inputs)
+    return inputs[0] if is_rank_split(node) else node.with_inputs(*inputs)

@@ -9,10 +9,10 @@ from itertools import chain, islice
 from math import inf
 from typing import NamedTuple
 
-from hf_shardsafe.pipeline.node import NodeRead, OneInput, OnShuffle
-from hf_shardsafe.pipeline.rearranged import Rearranged, cycled, open_in_turn
+from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, cycled
+from hf_shardsafe.pipeline.node import OneInput, OnShuffle
 from hf_shardsafe.pipeline.starvation import sweeps
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
@@ -51,14 +51,13 @@ class UnreadLaps(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(OneInput):
+class Repeat(OneInput, Rearranged, Streamer):
     """The child `times` over, or without end for None.
 
     In a finite repeat each reader keeps its share. In an endless one the shares go round, so that a reader whose
     share is small, or has nothing that a filter keeps, neither starves nor repeats a few records far too often.
     """
 
-    only_rearranges = True
     times: int | None
     #: Under the rules of version 1: whether a reader with an empty share repeats everything. If not, it ends.
     borrows: bool = True
@@ -87,13 +86,13 @@ class Repeat(OneInput):
         return END if self.times is None else self.times
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(self.child.length(session, limit) * self.laps, limit)
+        return min(by_index(self.child).length(session, limit) * self.laps, limit)
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         if scope == WHOLE and not start:  # needs no length, and so no scan
-            laps = (self.child.open(context.lap(lap), WHOLE, 0, stop) for lap in range(self.laps))
+            laps = (by_index(self.child).open(context.lap(lap), WHOLE, 0, stop) for lap in range(self.laps))
             return islice(chain.from_iterable(laps), stop)
-        return open_in_turn(self.input_reads(context, scope, start, stop))
+        return super().open(context, scope, start, stop)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         """Each lap gets an even part of the scope, and the parts add up to it: 7 over 3 laps is 2 + 2 + 3."""
@@ -116,7 +115,11 @@ class Repeat(OneInput):
             rank = (consumer.rank + lap) % consumer.world_size
             worker = (consumer.worker + lap // consumer.world_size) % consumer.num_workers
             consumer = consumer._replace(rank=rank, worker=worker)
-            if consumer.total > 1 and self.child.is_indexed and consumer.number >= self.child.length(context.session):
+            if (
+                consumer.total > 1
+                and self.child.is_indexed
+                and consumer.number >= by_index(self.child).length(context.session)
+            ):
                 return None  # spares the plan: with fewer records than readers, most laps are empty
         return self.child.streamer.start(context.lap(lap), consumer)
 
@@ -226,7 +229,7 @@ class _Cursor:
 
 
 @dataclass(frozen=True, eq=False)
-class Cycle(Rearranged):
+class Cycle(OneInput, Rearranged):
     """The first `count` rows of an indexed node that is repeated without end."""
 
     label = "cycle"
@@ -237,7 +240,7 @@ class Cycle(Rearranged):
         return [self.count]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(self.count, limit) if self.child.length(session, 1) else 0
+        return min(self.count, limit) if by_index(self.child).length(session, 1) else 0
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         low, high = scope

@@ -9,14 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from math import prod
 from typing import NamedTuple
 
+from hf_shardsafe.pipeline.batch import records_per_row
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep
 from hf_shardsafe.pipeline.held_rows import brought_back, held_within
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index
 from hf_shardsafe.pipeline.mix import BLEND, WITHOUT_REPLACEMENT, Mix
-from hf_shardsafe.pipeline.node import Node, NodeRead, OneInput, OnShuffle, ShuffleOptions, catalogs
-from hf_shardsafe.pipeline.shuffle_windows import WindowReader
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle, ShuffleOptions
+from hf_shardsafe.pipeline.shuffle_windows import RowWindows
+from hf_shardsafe.pipeline.source import Source, sources_of
 from hf_shardsafe.pipeline.streaming import Element, Position, Row, Stream
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
@@ -41,32 +43,28 @@ class _Latest:
 
 
 @dataclass(frozen=True, eq=False)
-class Shuffle(OneInput):
+class Shuffle(OneInput, Indexed):
     """An indexed child in the order of `plan.shuffle`.
 
     With `kept`, only those runs of the child, which is how a slice of a shuffle is shuffled anew each epoch.
     """
 
     label = "shuffle"
-    is_indexed = True
     on_shuffle = OnShuffle.ABSORB
     shuffle: ShuffleOptions = field(kw_only=True)
     kept: Runs | None = None
     _latest: _Latest = field(default_factory=_Latest, init=False, repr=False)
 
     def settings(self) -> list[object]:
-        return [self.shuffle.buffer_size, *sorted({catalog.known.level for catalog in catalogs(self)})]
-
-    def selecting_seeds(self) -> list[int]:
-        return self.child.seeds()
+        return [self.shuffle.buffer_size, *sorted({source.level for source in sources_of(self)})]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return self.child.length(session, limit) if self.kept is None else min(self.kept.total, limit)
+        return by_index(self.child).length(session, limit) if self.kept is None else min(self.kept.total, limit)
 
     def scattered(self, context: Context) -> Scattered:
         made_for, latest = (context.epoch, context.ranks), self._latest.scattered
         if latest is None or latest[0] != made_for:
-            blocks, seekable = self.child.blocks(context.session, context.ranks)
+            blocks, seekable = by_index(self.child).blocks(context.session, context.ranks)
             blocks = blocks if self.kept is None else self.kept
             latest = self._latest.scattered = made_for, Scattered(scatter(blocks, context.epoch), seekable)
         return latest[1]
@@ -91,8 +89,13 @@ class Shuffle(OneInput):
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         scope, stop = self.concrete(context.session, scope, stop)
-        reader = WindowReader(self.child, self.shuffle.buffer_size, self.scattered(context).seekable)
-        return chain.from_iterable(reader.read(context, self.order(context, scope), start - scope[0], stop - scope[0]))
+        order, seekable = self.order(context, scope), self.scattered(context).seekable
+        start, stop = start - scope[0], stop - scope[0]
+        # What lies below was shuffled or sliced once and for all; only this step follows the epoch.
+        below = context.frozen()
+        if isinstance(self.child, Source) and (rows := self.child.read_shuffled(below, order, start, stop, seekable)):
+            return rows
+        return chain.from_iterable(RowWindows(by_index(self.child), order, start, stop, seekable).read(below))
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +115,7 @@ class ShuffleInMemory(ChunkStep):
         return Stream(map(brought_back, stream.rows), stream.position)
 
     def gathered(self, context: Context, rows: Iterator[Row]) -> list[Row]:
-        limits = min((catalog.storage.limits for catalog in catalogs(self)), key=context.buffer_bytes)
+        limits = min((source.limits for source in sources_of(self)), key=context.buffer_bytes)
         return held_within(context, limits, context.buffer_bytes(limits), rows)
 
     def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
@@ -181,5 +184,4 @@ def inherited_shuffle(node: Node) -> ShuffleOptions | None:
     """The shuffle below a step that fixes its order, with a buffer of about as many records."""
     if not (shuffles := node.shuffles()):
         return None
-    records_per_row = prod(step.rows_per_batch for step in node.walk())
-    return replace(shuffles[0], buffer_size=max(2, shuffles[0].buffer_size // records_per_row))
+    return replace(shuffles[0], buffer_size=max(2, shuffles[0].buffer_size // records_per_row(node)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
-from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
 from hf_shardsafe.reader.context import Context
 
 #: What a step remembers between rows. It is saved in checkpoints, so it holds digests and counts, never payloads.
@@ -24,7 +24,7 @@ class StepPosition(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step(OneInput):
+class Step(OneInput, Streamer):
     """A subclass writes `apply`, and gives itself a `label`. This one drops every other row of each consumer:
 
     @dataclass(frozen=True, eq=False)

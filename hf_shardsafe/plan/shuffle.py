@@ -128,7 +128,7 @@ class LocalOrder:
 
     def __init__(self, share: Runs, key: int, buffer_size: int, lanes: int) -> None:
         self._blocks = share.permuted(key)
-        self._key, self._buffer_size = key, buffer_size
+        self._key, self.buffer_size = key, buffer_size
         self._edges = group_edges(len(share), lanes, buffer_size)
         self._positions = np.concatenate([[0], self._blocks.ends])[self._edges]
 
@@ -139,7 +139,7 @@ class LocalOrder:
         last = min(int(self._positions.searchsorted(stop, "left")), len(self._edges) - 1)
         for number, (begin, end) in enumerate(pairwise(self._positions[first : last + 1].tolist()), first):
             blocks = list(self._blocks.between(begin, end))
-            windows = -(-(end - begin) // self._buffer_size)
+            windows = -(-(end - begin) // self.buffer_size)
             yield Group(blocks, begin, end - begin, windows, derive_key(self._key, number))
 
     def select(self, start: int, stop: int) -> Runs:

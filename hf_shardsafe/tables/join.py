@@ -17,11 +17,11 @@ from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.hf.transforms.columns import Rename
 from hf_shardsafe.hf.transforms.decoders import codec_of
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.plan.hashing import digest
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.tables.inputs import InputTable, input_table
 from hf_shardsafe.tables.join_ops import JoinShards, JoinTable, clash

@@ -20,11 +20,11 @@ from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.errors import ShardSafeError, printable
 from hf_shardsafe.hf.transforms.decoders import DecodesValues, Target, decoders_in, retargeted
 from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows, decoding_for
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.tables.matching import NO_ROW
 from hf_shardsafe.tables.row_store import Slots, open_pages, open_slots
 from hf_shardsafe.tables.small_fields import table_key

@@ -19,6 +19,7 @@ from hf_shardsafe.decode.tables import misfit
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.pipeline.chunks import Chunks
+from hf_shardsafe.pipeline.filter import judges_each_row
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.tables.cache import cached_folder
@@ -50,7 +51,7 @@ def metadata(dataset: datasets.IterableDataset) -> datasets.Dataset:
         >>> ds = hf_shardsafe.subset(ds, good)
     """
     spec = spec_of(dataset, "metadata()")
-    if any(step.counts_rows or step.judges_each_row or isinstance(step, Chunks) for step in spec.node.walk()):
+    if any(step.counts_rows or judges_each_row(step) or isinstance(step, Chunks) for step in spec.node.walk()):
         raise ShardSafeError(
             "metadata() lists stored records, and cannot tell which of them filter(), take(), skip(), shard() or a "
             "batched map() keep. Call it on the dataset before those steps, and filter the table instead."

@@ -12,11 +12,13 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.tar_rows import DecodeTar
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.mix import BLEND, Mix
-from hf_shardsafe.pipeline.node import Node, Source
-from hf_shardsafe.pipeline.subset import Selection, Subset
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import Source
+from hf_shardsafe.sources.indexed_shards import IndexedShards
+from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.sources.subset import Selection, Subset
 from hf_shardsafe.tables.shard_rows import ShardSet
 from hf_shardsafe.tables.small_fields import SmallFields
 
@@ -25,7 +27,7 @@ from hf_shardsafe.tables.small_fields import SmallFields
 class Leaf:
     """A source step, and its shards."""
 
-    node: Source
+    node: ShardFiles
     shard_set: ShardSet
 
     @property
@@ -46,7 +48,7 @@ def leaves(spec: DatasetSpec, user: str) -> list[Leaf]:
     """In the order of `Node.walk`. `user` names the function that asks, for errors."""
     found = []
     for node, decode in _with_decoders(spec.node, None):
-        if not isinstance(node, Source) or not isinstance(decode, DecodeTar):
+        if not isinstance(node, ShardFiles) or not isinstance(decode, DecodeTar):
             raise ShardSafeError(f"{user} needs the records of tar shards. TFRecords and token blocks have no keys.")
         found.append(Leaf(node, ShardSet(node.catalog, SmallFields(decode), may_scan=spec.share_scan)))
     return found
@@ -71,7 +73,7 @@ def narrowed(spec: DatasetSpec, chosen: Sequence[NDArray[np.bool_]], user: str) 
     masks = iter(chosen)
 
     def narrow(node: Node) -> Node:
-        if not isinstance(node, Source):
+        if not isinstance(node, ShardFiles):
             return node
         mask = next(masks)
         if isinstance(node, Subset):

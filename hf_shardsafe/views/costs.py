@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.limits import Limits
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.views.markup import size_text
 
@@ -21,10 +22,10 @@ def stored_bytes(catalog: Catalog) -> int:
     return catalog.listed_bytes or catalog.typical_size * len(catalog.shards)
 
 
-def frugal(context: Context, catalog: Catalog, records: int) -> Context:
+def frugal(context: Context, row_bytes: int, limits: Limits, records: int) -> Context:
     """For a read that ends after about so many records. With buffers of their size, it fetches little more."""
-    wanted_bytes = max(records * catalog.record_bytes, 1)
-    return replace(context, lane_records=0, sharers=max(catalog.storage.limits.buffer_bytes // wanted_bytes, 1))
+    wanted_bytes = max(records * row_bytes, 1)
+    return replace(context, lane_records=0, sharers=max(limits.buffer_bytes // wanted_bytes, 1))
 
 
 def is_costly(catalog: Catalog, size: int) -> bool:

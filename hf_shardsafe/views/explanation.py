@@ -12,14 +12,16 @@ import datasets
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.streaming import spec_of
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.node import Node, NodeRead, catalogs
+from hf_shardsafe.pipeline.indexed import NodeRead, by_index
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
+from hf_shardsafe.pipeline.source import shard_count, sources_of
 from hf_shardsafe.pipeline.streaming import Consumer
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.sources.ranged import RangedSource
 from hf_shardsafe.views import markup
 from hf_shardsafe.views.extents import Extent, extents
 from hf_shardsafe.views.picture import Picture
@@ -96,7 +98,7 @@ class _Share(NamedTuple):
 
 
 def _shares_by_record(node: Node, context: Context, topology: Topology) -> Iterator[_Share]:
-    total = node.length(context.session)
+    total = by_index(node).length(context.session)
     schedule = Schedule(total, topology)
     for rank in range(topology.world_size):
         reads = [read for worker in range(topology.num_workers) for read in schedule.reads(rank, worker)]
@@ -107,15 +109,15 @@ def _shares_by_record(node: Node, context: Context, topology: Topology) -> Itera
         yield _Share(RankPlan(rank, records, schedule.steps(rank), bytes=0, padded=padded, dropped=dropped), found)
 
 
-def _shares_by_bytes(node: ByteRangeShards, context: Context, topology: Topology) -> Iterator[_Share]:
+def _shares_by_bytes(node: RangedSource, context: Context, topology: Topology) -> Iterator[_Share]:
     for rank in range(topology.world_size):
         ranges = node.share(context, Consumer(rank, topology.world_size))
-        found = [Extent(node.catalog, one.shard, one.start, one.stop, WHOLE_SHARD) for one in ranges]
+        found = [Extent(node, one.shard, one.start, one.stop, WHOLE_SHARD) for one in ranges]
         yield _Share(RankPlan(rank, records=None, steps=None, bytes=0, padded=None, dropped=None), found)
 
 
 def _shares(node: Node, context: Context, topology: Topology) -> Iterator[_Share]:
-    if isinstance(node, ByteRangeShards):
+    if isinstance(node, RangedSource):
         return _shares_by_bytes(node, context, topology)
     return _shares_by_record(node, context, topology)
 
@@ -124,7 +126,7 @@ def _plannable(node: Node) -> Node:
     """The topmost step whose division is known ahead. Below a filter, say, that is its input."""
     while not node.is_indexed and (node.handles_rows or isinstance(node, ShuffleInMemory)):
         (node,) = node.inputs
-    if not node.is_indexed and not isinstance(node, ByteRangeShards):
+    if not node.is_indexed and not isinstance(node, RangedSource):
         raise ShardSafeError(
             f"explain cannot plan {node.signature()} ahead. Give it the dataset from before that step."
         )
@@ -170,9 +172,9 @@ def explain(
         raise ShardSafeError("explain does the splitting itself. Give it the dataset from before the split.")
     topology = Topology(world_size, num_workers or 1, batch_size or spec.batch_size or 1, spec.remainder, drop_last)
     node = _plannable(spec.node)
-    sources = catalogs(node)
-    shards = sum(len(catalog.shards) for catalog in sources)
-    has_plain_offsets = all(catalog.known.level == "offsets" and not catalog.compressed for catalog in sources)
+    sources = sources_of(node)
+    shards = shard_count(node)
+    has_plain_offsets = all(source.level == "offsets" and not source.is_compressed for source in sources)
     exact = has_plain_offsets and shards <= _EXACT_BYTES_SHARDS
 
     picture, ranks = Picture(sources, world_size), []
@@ -183,7 +185,7 @@ def explain(
             ranks.append(replace(plan, bytes=size))
 
     notes = [] if exact else ["Bytes are estimated from the shards' sizes."]
-    if isinstance(node, ByteRangeShards):
+    if isinstance(node, RangedSource):
         notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
     elif not spec.is_counted:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")

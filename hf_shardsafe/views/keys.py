@@ -11,12 +11,12 @@ from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.concat import Concat
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.plan.runs import WHOLE
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.unindexed import Unindexed
 

@@ -8,7 +8,7 @@ from math import ceil
 
 import numpy as np
 
-from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.views.extents import Extent
 from hf_shardsafe.views.markup import escaped
 
@@ -28,14 +28,14 @@ _LETTER_WIDTH = 6
 class Picture:
     """Shards lie side by side, as wide as they are large. Each row is a rank, or a band of ranks."""
 
-    def __init__(self, catalogs: Sequence[Catalog], world_size: int) -> None:
-        self._first_shard: dict[Catalog, int] = {}
+    def __init__(self, sources: Sequence[Source], world_size: int) -> None:
+        self._first_shard: dict[int, int] = {}
         self._names: list[str] = []
         sizes = [0]
-        for catalog in dict.fromkeys(catalogs):
-            self._first_shard[catalog] = len(self._names)
-            self._names += [shard.name for shard in catalog.shards]
-            sizes += [shard.size or catalog.typical_size or 1 for shard in catalog.shards]
+        for source in {id(source.shards): source for source in sources}.values():  # two may share their shards
+            self._first_shard[id(source.shards)] = len(self._names)
+            self._names += [shard.name for shard in source.shards]
+            sizes += [source.shard_bytes(number) or 1 for number in range(len(source.shards))]
         #: Where each shard begins, in cells, and then where the last one ends.
         self._edges: list[float] = (np.cumsum(sizes) * (_CELLS / max(sum(sizes), 1))).tolist()
         self._world_size = world_size
@@ -45,8 +45,8 @@ class Picture:
 
     def add(self, rank: int, extents: Iterable[Extent]) -> None:
         row = self._cover[rank // self._ranks_per_band]
-        for catalog, shard, first, stop, total, chosen in extents:
-            number = self._first_shard[catalog] + shard
+        for source, shard, first, stop, total, chosen in extents:
+            number = self._first_shard[id(source.shards)] + shard
             left, right = self._edges[number : number + 2]
             start = min(left + (right - left) * first / total, _CELLS)
             end = min(left + (right - left) * stop / total, _CELLS)

@@ -90,7 +90,9 @@ class Places:
     def _fetch(self, context: Context, shard: int, offsets: Sequence[int]) -> Iterator[Record | CorruptRecord]:
         catalog = self.catalog
         likely_end = None if catalog.compressed else offsets[-1] + catalog.record_bytes + _LOOK_PAST_BYTES
-        reader = RangeReader(frugal(context, catalog, len(offsets)), catalog, shard, self.parsing)
+        reader = RangeReader(
+            frugal(context, catalog.record_bytes, catalog.storage.limits, len(offsets)), catalog, shard, self.parsing
+        )
         records = chain.from_iterable(reader.batches(offsets[0], None, likely_end))
         for offset in offsets:
             found = next((record for record in records if record.offset >= offset), None)

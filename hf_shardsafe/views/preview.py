@@ -9,8 +9,11 @@ from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.transforms.decoders import decoder_of, with_decoders
+from hf_shardsafe.pipeline.batch import records_per_row
 from hf_shardsafe.pipeline.map import Map, RowOp
-from hf_shardsafe.pipeline.node import Node, Source, catalogs
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.slice.rules import fixed_part
+from hf_shardsafe.pipeline.source import is_cut_by_bytes, shard_count, sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
@@ -56,41 +59,44 @@ class _DamageNotes(ErrorBudget):
             raise _EnoughError("`hf-shardsafe verify` lists all the damage.")
 
 
+def _knows_length(node: Node) -> bool:
+    return all(source.knows_length for source in sources_of(node))
+
+
 def _length(spec: DatasetSpec) -> str:
-    sources = catalogs(spec.node)
-    if any(catalog.known.level == "bytes" for catalog in sources):
+    if is_cut_by_bytes(spec.node):
         return "unknown until the shards are indexed (hf-shardsafe index)"
     if not spec.is_counted:
         return "unknown, since a step changes the count"
-    if all(catalog.counted for catalog in sources) and (length := spec.length()) is not None:
+    if _knows_length(spec.node) and (length := spec.length()) is not None:
         return markup.count_text(length, "row")
     return "not counted yet; len() scans the headers once"
 
 
 def _order_is_costly(spec: DatasetSpec) -> bool:
     """Whether finding the first rows would take a scan, or a download of all the records before them."""
-    if all(catalog.counted for catalog in catalogs(spec.node)):
+    if _knows_length(spec.node):
         return False
     return spec.split != UNSPLIT or any(map(_reorders, spec.node.walk()))
 
 
 def _reorders(step: Node) -> bool:
     skips_rows = getattr(step, "first", 0)
-    return bool(step.label in _ORDERING_LABELS or step.shuffle or step.fixed_part or skips_rows)
+    return bool(step.label in _ORDERING_LABELS or step.shuffle or fixed_part(step) or skips_rows)
 
 
 def _in_stored_order(spec: DatasetSpec) -> DatasetSpec:
     """The first source and its decoder, and no other step."""
-    decoder = next(step for step in spec.node.walk() if decoder_of(step))
-    source = next(step for step in decoder.walk() if isinstance(step, Source))
-    return replace(spec, node=decoder.with_inputs(replace(source, shuffle=None)), split=UNSPLIT)
+    decoder = next(filter(decoder_of, spec.node.walk()), None)
+    source = replace(sources_of(decoder or spec.node)[0], shuffle=None)
+    return replace(spec, node=decoder.with_inputs(source) if decoder else source, split=UNSPLIT)
 
 
 def _within_the_remote_limit(node: Node) -> Node:
     def bounded(step: Node) -> Node:
-        if not decoder_of(step) or not (sources := catalogs(step)) or not sources[0].remote:
+        if not decoder_of(step) or not (sources := sources_of(step)) or not sources[0].is_remote:
             return step
-        records = sources[0].storage.limits.remote_scan_bytes // max(sources[0].record_bytes, 1)
+        records = sources[0].limits.remote_scan_bytes // max(sources[0].row_bytes, 1)
         return step.with_inputs(Map(step.inputs[0], _AtMost(max(records, _FEWEST_LOOKED_AT))))
 
     return node.map_tree(bounded)
@@ -102,8 +108,8 @@ def _read(spec: DatasetSpec, shown: list[Shown]) -> None:
     count = rows_to_show(node, _RECORDS)
     with Session() as session:
         context = Context(session, error_budget=_DamageNotes(shown))
-        if catalogs(node) and not node.shuffles():
-            context = costs.frugal(context, catalogs(node)[0], _RECORDS)
+        if not node.shuffles() and (source := next(iter(sources_of(node)), None)):
+            context = costs.frugal(context, source.row_bytes, source.limits, _RECORDS)
         start = node.streamer.start(context, Consumer(*spec.split, remainder=spec.remainder))
         for row in node.streamer.resume(context, start).rows:
             shown.append(row)
@@ -114,7 +120,7 @@ def _read(spec: DatasetSpec, shown: list[Shown]) -> None:
 def _first_rows(spec: DatasetSpec) -> str:
     """An error ends a stream, so after one the rows are read again, this time past the damage."""
     skipping = replace(spec, node=with_decoders(spec.node, lambda decoder: replace(decoder, skips=True)))
-    if any(step.rows_per_batch > 1 for step in spec.node.walk()):  # a batch has no room for a skipped record
+    if records_per_row(spec.node) > 1:  # a batch has no room for a skipped record
         skipping = _in_stored_order(skipping)
     for attempt in (spec, skipping):
         shown: list[Shown] = []
@@ -138,10 +144,9 @@ def _first_rows_html(spec: DatasetSpec) -> str:
 
 
 def dataset_html(spec: DatasetSpec) -> str:
-    sources = catalogs(spec.node)
-    sizes = [catalog.listed_bytes for catalog in sources]
+    sizes = [source.stored_bytes for source in sources_of(spec.node)]
     facts = {
-        "shards": f"{sum(len(catalog.shards) for catalog in sources):,}",
+        "shards": f"{shard_count(spec.node):,}",
         "size": "not listed" if None in sizes else markup.size_text(sum(filter(None, sizes))),
         "length": _length(spec),
         "pipeline": spec.node.signature(),

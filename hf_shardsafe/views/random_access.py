@@ -11,7 +11,9 @@ from functools import cached_property
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.indexed import by_index
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import is_cut_by_bytes
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.reader.context import Context
@@ -65,7 +67,7 @@ class RandomAccess:
 
     def length(self, limit: int = END) -> int:
         """The number of rows, or `limit` if there are more."""
-        return self.node.length(self.session, limit)
+        return by_index(self.node).length(self.session, limit)
 
     def read(self, positions: Sequence[int], node: Node | None = None) -> Iterator[Row | None]:
         """None stands for a skipped record. Only a range of step 1 may go past the last row.
@@ -74,21 +76,21 @@ class RandomAccess:
         """
         node = node or self.node
         # With all offsets at hand, every read is a seek.
-        length = END if self._unindexed else node.length(self.session)
+        length = END if self._unindexed else by_index(node).length(self.session)
         context = Context(self.session, lane_records=1)
         if isinstance(positions, range) and positions.step == 1:
             stop = min(positions.stop, length)
             if positions.start < stop:
-                yield from node.open(context, WHOLE, positions.start, stop)
+                yield from by_index(node).open(context, WHOLE, positions.start, stop)
         else:
-            yield from in_turn((node.open(context, WHOLE, at, at + 1) for at in positions), _FETCHES_AHEAD)
+            yield from in_turn((by_index(node).open(context, WHOLE, at, at + 1) for at in positions), _FETCHES_AHEAD)
 
     def find(self, key: str) -> Row | None:
         stored = keys.in_stored_order(self.session, self.node)
-        stored.length(self.session)
+        by_index(stored).length(self.session)
         context = Context(self.session, lane_records=1)
         position = keys.position_of(context, stored, key)
-        row: Row | None = next(stored.open(context, WHOLE, position, position + 1))
+        row: Row | None = next(by_index(stored).open(context, WHOLE, position, position + 1))
         return row
 
     def sample_without_scan(self, count: int, chance: random.Random) -> RandomAccess | None:
@@ -107,6 +109,6 @@ class RandomAccess:
 
 def _not_browsable(node: Node) -> ShardSafeError:
     fix = "Call it before filter(), a batched map() or an endless repeat()."
-    if any(catalog.known.level == "bytes" for catalog in catalogs(node)):
+    if is_cut_by_bytes(node):
         fix += f" To browse a repeat, or several datasets as one, run {INDEX_COMMAND}."
     return ShardSafeError(f"browse needs rows that can be counted. {fix}")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import Any
 
 from hf_shardsafe.errors import SchemaError, ShardError, redact
+from hf_shardsafe.pipeline.batch import records_per_row
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.views import markup
 from hf_shardsafe.views.values import TILE_PIXELS, Rendered, is_media, render
@@ -25,7 +25,7 @@ _FRAME = f"min-height:{TILE_PIXELS}px;display:flex;flex-direction:column;justify
 
 def rows_to_show(node: Node, records: int) -> int:
     """How many of the pipeline's rows hold about so many records."""
-    return max(1, records // prod(step.rows_per_batch for step in node.walk()))
+    return max(1, records // records_per_row(node))
 
 
 def rows_html(rows: Sequence[Shown], numbers: Sequence[int] | None) -> str:

@@ -9,11 +9,12 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from hf_shardsafe.formats.base import no_field
-from hf_shardsafe.pipeline.node import IndexedNode, Source
+from hf_shardsafe.pipeline.indexed import Indexed
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.ranges import read_range
+from hf_shardsafe.sources.shard_files import ShardFiles
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 from hf_shardsafe.views import costs
@@ -86,7 +87,7 @@ class _SearchedFile:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(IndexedNode):
+class Sample(Indexed):
     """The records that were drawn. `bias` tells the user how they differ from an even sample."""
 
     places: Places
@@ -99,7 +100,7 @@ class Sample(IndexedNode):
         return self.places.read(context, start, stop)
 
 
-def draw_sample(session: Session, source: Source, count: int, chance: random.Random) -> Sample | None:
+def draw_sample(session: Session, source: ShardFiles, count: int, chance: random.Random) -> Sample | None:
     """None if the sample is so large a part of the records that a scan serves as well."""
     catalog = source.catalog
     if count * max(_RECORDS_PER_DRAW * catalog.record_bytes, _LEAST_BYTES_PER_DRAW) > costs.stored_bytes(catalog):
@@ -114,7 +115,7 @@ def draw_sample(session: Session, source: Source, count: int, chance: random.Ran
     return Sample(places, f"{_BY_OFFSET if can_seek else _BY_SHARD} {_FIX}")
 
 
-def _by_offset(session: Session, source: Source, count: int, chance: random.Random) -> list[Place]:
+def _by_offset(session: Session, source: ShardFiles, count: int, chance: random.Random) -> list[Place]:
     catalog = source.catalog
     sizes = [catalog.typical_size if shard.size is None else shard.size for shard in catalog.shards]
     found: dict[Place, None] = {}
@@ -126,7 +127,7 @@ def _by_offset(session: Session, source: Source, count: int, chance: random.Rand
     return list(found)
 
 
-def _record_near(session: Session, source: Source, draw: _Draw) -> Place | None:
+def _record_near(session: Session, source: ShardFiles, draw: _Draw) -> Place | None:
     """A record soon after the drawn byte. At the end of the shard, the search goes on at its start."""
     catalog = source.catalog
     shard = session.probe(catalog.shards[draw.shard], catalog.storage)
@@ -140,7 +141,7 @@ def _record_near(session: Session, source: Source, draw: _Draw) -> Place | None:
     return leading[-1] if leading else None
 
 
-def _by_shard(session: Session, source: Source, count: int, chance: random.Random) -> list[Place]:
+def _by_shard(session: Session, source: ShardFiles, count: int, chance: random.Random) -> list[Place]:
     total = len(source.catalog.shards)
     found: list[Place] = []
     for done, shard in enumerate(chance.sample(range(total), total)):
@@ -149,7 +150,7 @@ def _by_shard(session: Session, source: Source, count: int, chance: random.Rando
     return found
 
 
-def _leading(session: Session, source: Source, shard: int, count: int) -> list[Place]:
-    context = costs.frugal(Context(session), source.catalog, count)
+def _leading(session: Session, source: ShardFiles, shard: int, count: int) -> list[Place]:
+    context = costs.frugal(Context(session), source.catalog.record_bytes, source.catalog.storage.limits, count)
     batches = read_range(context, source.catalog, shard, 0, None, replace(source.parsing, wanted=no_field))
     return [Place(shard, record.offset) for record in islice(chain.from_iterable(batches), count)]

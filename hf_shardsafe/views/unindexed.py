@@ -10,15 +10,17 @@ from typing import NamedTuple
 from hf_shardsafe.errors import Once
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import IndexedNode, Node, Source
+from hf_shardsafe.pipeline.indexed import Indexed, by_index
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
 from hf_shardsafe.pipeline.slice.rules import sliced
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream
-from hf_shardsafe.pipeline.subset import Subset
 from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.byte_range_shards import ByteRangeShards
+from hf_shardsafe.sources.indexed_shards import IndexedShards
+from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.sources.subset import Subset
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views import costs
 from hf_shardsafe.views.markup import size_text
@@ -40,7 +42,7 @@ class _Checkpoint(NamedTuple):
 class _Walk:
     """One lone pass over `node`, which goes only as far as it is asked to, and notes where each record lies."""
 
-    def __init__(self, node: Node, source: Source) -> None:
+    def __init__(self, node: Node, source: ShardFiles) -> None:
         self._node, self._catalog = node, source.catalog
         self.places = Places(source.catalog, source.parsing, are_neighbours=not node.shuffles())
         self.has_ended = False
@@ -76,7 +78,11 @@ class _Walk:
                 return self._stream
             self._checkpoint = _Checkpoint(len(self.places), self._stream.position())
         # A shuffle needs its buffers however few records are wanted.
-        context = Context(session) if is_shuffled else costs.frugal(Context(session), self._catalog, goal)
+        context = (
+            Context(session)
+            if is_shuffled
+            else costs.frugal(Context(session), self._catalog.record_bytes, self._catalog.storage.limits, goal)
+        )
         streamer = self._node.streamer
         passed, position = self._checkpoint or _Checkpoint(0, streamer.start(context, Consumer()))
         stream = streamer.resume(context, position)
@@ -87,7 +93,7 @@ class _Walk:
 
 
 @dataclass(frozen=True, eq=False)
-class Unindexed(Source, IndexedNode):
+class Unindexed(ShardFiles, Indexed):
     """Stands in for `records`: a source that lacks offsets, with the steps above it that only choose and order.
 
     `counted` holds the same records, and can count them or seek to one after a scan. It is None if there is no such
@@ -100,7 +106,7 @@ class Unindexed(Source, IndexedNode):
     once: Once
 
     @classmethod
-    def of(cls, records: Node, source: Source) -> Unindexed:
+    def of(cls, records: Node, source: ShardFiles) -> Unindexed:
         counted = records if records.is_indexed else None
         if isinstance(records, ByteRangeShards) and not records.left_out:
             known = IndexInfo("offsets", key_split=source.parsing.key_split)
@@ -156,10 +162,10 @@ class Unindexed(Source, IndexedNode):
         walk = self.walk_so_far
         if self.counted is not None and not walk.has_ended:
             if self._has_counts or (self.may_scan_quietly and self._is_far(limit)):
-                return self.counted.length(session, limit)
+                return by_index(self.counted).length(session, limit)
             if limit == END:
                 self.scan(session, "counting the rows")
-                return self.counted.length(session)
+                return by_index(self.counted).length(session)
         self._walk_to(session, limit)
         return min(len(walk.places), limit)
 
@@ -175,7 +181,7 @@ class Unindexed(Source, IndexedNode):
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         if self.counted is not None and self._seeks(start):
-            return self.counted.open(context, scope, start, stop)
+            return by_index(self.counted).open(context, scope, start, stop)
         self._walk_to(context.session, start)
         if stop <= len(self.walk_so_far.places):
             return self.walk_so_far.places.read(context, start, stop)
@@ -212,7 +218,7 @@ class Unindexed(Source, IndexedNode):
 def by_position(node: Node) -> Node:
     """The same rows in the same order, from a pipeline that is indexed wherever an index is all that it lacks."""
     if not any(step.handles_rows for step in node.walk()):
-        sources = [step for step in node.walk() if isinstance(step, Source)]
+        sources = [step for step in node.walk() if isinstance(step, ShardFiles)]
         return Unindexed.of(node, sources[0]) if len(sources) == 1 and _is_walked(node, sources[0].catalog) else node
     if isinstance(node, RowSlice):
         return sliced(by_position(node.child), node.first, node.end)

@@ -22,7 +22,7 @@ from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.hf.transforms.decoders import decoders_in, retargeted
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped
-from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.writing.media import KeepStoredMedia
 from hf_shardsafe.writing.meeting import Meeting
@@ -145,7 +145,7 @@ def _stream_input(stream: StreamingDataset, rank: int, world_size: int) -> Input
     divided = ""
     if world_size > 1 and spec.whole_split == UNSPLIT:
         spec = spec.split_again(rank, world_size)
-        divided = f"{spec.node.signature()} of {[catalog.identity for catalog in catalogs(spec.node)]}"
+        divided = f"{spec.node.signature()} of {[source.identity for source in sources_of(spec.node)]}"
     keep = KeepStoredMedia(stream.features or {}, skips=any(decoder.skips for decoder in decoders_in(spec.node)))
     # Arrays stay arrays, as for tensors. Making lists of them only costs time.
     stream = stream.derived(spec, mapped(retargeted(spec.node, "tensors"), keep))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support.shards import by_rank, flat, load, members_of, numbers, write_shards
 
 from hf_shardsafe.cli.main import main
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.shard import traffic
 
 NEVER_SCAN = {"limits": {"local_scan_bytes": 0, "remote_scan_bytes": 0}}

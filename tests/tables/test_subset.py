@@ -12,7 +12,7 @@ from support.simulation import simulate
 
 import hf_shardsafe
 from hf_shardsafe import ShardSafeError, ShardSafeWarning, join, metadata, subset
-from hf_shardsafe.pipeline.subset import Selection
+from hf_shardsafe.sources.subset import Selection
 
 CHOSEN = [n for n in range(103) if n % 3 == 0 or 40 < n < 60]
 

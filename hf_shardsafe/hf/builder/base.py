@@ -30,10 +30,10 @@ from hf_shardsafe.hf.ranks import BorrowedFeatures, announce_features, pooled
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.limits import Limits
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig

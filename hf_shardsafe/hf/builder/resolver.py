@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.formats.base import CorruptRecord, Format, ParseOptions, Record
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.opening import Sample, open_catalog, with_further_fields
+from hf_shardsafe.sources.byte_range_shards import ByteRangeShards
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig

@@ -11,7 +11,7 @@ from hf_shardsafe.hf.dataset.streaming import StreamingDataset, as_batches, spec
 from hf_shardsafe.hf.transforms.bucket_traits import AddTraits, Trait
 from hf_shardsafe.pipeline.bucket_batches import BucketBatches
 from hf_shardsafe.pipeline.map import mapped
-from hf_shardsafe.pipeline.node import catalogs
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.buckets import BucketLimits
 
 _FEWEST_WAITING_ROWS = 1000
@@ -50,7 +50,7 @@ def bucket_batches(
     if spec.output_format.is_table:
         raise ShardSafeError(f"Call with_format({spec.format!r}) after bucket_batches(), which looks at single rows.")
     buffer_size = _checked_buffer_size(buffer_size, batch_size)
-    buffer_bytes = min(catalog.storage.limits.buffer_bytes for catalog in catalogs(spec.node))
+    buffer_bytes = min(source.limits.buffer_bytes for source in sources_of(spec.node))
     limits = BucketLimits(length is not None, batch_size and int(batch_size), max_total, buffer_size, buffer_bytes)
 
     spec = spec.for_inspection()

@@ -23,7 +23,9 @@ from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.indexed import by_index
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import is_cut_by_bytes, shard_count
 from hf_shardsafe.pipeline.streaming import Consumer, Row, Stream, dump_position
 from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.reader.context import reading
@@ -107,9 +109,7 @@ class Iteration(compat.IterableDataset):
 
     @property
     def num_shards(self) -> int:
-        return max(
-            sum(len(catalog.shards) for catalog in catalogs(self._spec.node)), _AMPLE_SHARDS, job.live().world_size
-        )
+        return max(shard_count(self._spec.node), _AMPLE_SHARDS, job.live().world_size)
 
     def __bool__(self) -> bool:
         return True
@@ -125,7 +125,7 @@ class Iteration(compat.IterableDataset):
         return length
 
     def __repr__(self) -> str:
-        features, files = self._spec.features, sum(len(c.shards) for c in catalogs(self._spec.node))
+        features, files = self._spec.features, shard_count(self._spec.node)
         names = "Unknown" if features is None else list(features)
         facts = f"    features: {names},\n    files: {files},\n    steps: {self._spec.node.signature()}"
         return f"IterableDataset({{\n{facts}\n}})"
@@ -181,8 +181,10 @@ class Iteration(compat.IterableDataset):
             return counts
         with Session() as session:
             batchings = [step for step in spec.node.walk() if isinstance(step, Batch) and not step.drops_short_chunk]
-            has_short_row = any(step.is_indexed and step.child.length(session) % step.size for step in batchings)
-            return replace(counts, total=spec.node.length(session), has_short_row=has_short_row)
+            has_short_row = any(
+                step.is_indexed and by_index(step.child).length(session) % step.size for step in batchings
+            )
+            return replace(counts, total=by_index(spec.node).length(session), has_short_row=has_short_row)
 
     def take_epoch_of(self, other: Iteration) -> None:
         self._epoch_was_set = other._epoch_was_set
@@ -241,7 +243,7 @@ class Iteration(compat.IterableDataset):
         if not (self._before_accelerate and spec.is_counted and spec.remainder == "pad"):
             return 0
         with Session() as session:
-            total = spec.node.length(session)
+            total = by_index(spec.node).length(session)
         return total and last_batch_size(total, spec.split.world_size, callers.torch_batch_size() or 1)
 
     def _mention_uneven(self) -> None:
@@ -249,7 +251,7 @@ class Iteration(compat.IterableDataset):
         stays_level = spec.is_counted or (spec.node.is_indexed and spec.remainder == "pad") or spec.node.is_endless
         if spec.whole_split.world_size == 1 or spec.remainder == "keep" or stays_level:
             return
-        uncounted = any(catalog.known.level == "bytes" for catalog in catalogs(spec.node))
+        uncounted = is_cut_by_bytes(spec.node)
         cause = "The shards have no index, so they are cut by bytes" if uncounted else "A step changes the row count"
         fix = "Run `hf-shardsafe index`, or use" if uncounted else "Use"
         message = (
@@ -329,5 +331,5 @@ class Iteration(compat.IterableDataset):
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         spec = self.with_known_features()._spec.bound()
-        files = max(1, sum(len(catalog.shards) for catalog in catalogs(spec.node)))
+        files = max(1, shard_count(spec.node))
         return Iteration(spec, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)

@@ -8,10 +8,9 @@ from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.hf.transforms.call import count_seeded_maps
 from hf_shardsafe.hf.transforms.late_decoding import for_counting
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.slice.by_row import Landmarks, RowSlice
+from hf_shardsafe.pipeline.source import sources_of, wait_seconds
 from hf_shardsafe.pipeline.streaming import dump_position, expect, load_position
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.plan.runs import END
@@ -24,23 +23,19 @@ _LONGEST_LOOK_AHEAD = 4 << 30
 
 
 def _shared_work(node: Node) -> job.SharedWork | None:
-    return job.SharedWork.of_this_job(max(catalog.storage.limits.wait_seconds for catalog in catalogs(node)))
+    return job.SharedWork.of_this_job(wait_seconds(node))
 
 
 def share_stated_counts(node: Node, session: Session) -> None:
-    for catalog in catalogs(node):
-        if catalog.known.level == "counts" and (shared := _shared_work(node)):
-            catalog.share_stated_counts(session, shared)
+    for source in sources_of(node):
+        source.share_counts(session, _shared_work(node) if source.level == "counts" else None)
 
 
 def learn_counts_and_sizes(node: Node, *, share_scan: bool) -> None:
     with Session() as session:
         share_stated_counts(node, session)
-        for step in node.walk():
-            if isinstance(step, IndexedShards):
-                step.catalog.counts(session, _shared_work(step) if share_scan else None)
-            elif isinstance(step, ByteRangeShards):
-                step.sizes(session)
+        for source in sources_of(node):
+            source.prepare(session, _shared_work(source) if share_scan else None)
 
 
 def with_landmarks(node: Node) -> Node:
@@ -56,7 +51,7 @@ def _is_worth_finding(node: RowSlice) -> bool:
         return False
     if count_seeded_maps(node):  # their draws may choose other rows in each epoch, and so move the landmarks
         return False
-    sizes = (min(node.end * source.record_bytes, source.listed_bytes or END) for source in catalogs(node))
+    sizes = (min(node.end * source.row_bytes, source.stored_bytes or END) for source in sources_of(node))
     return max(sizes) <= _LONGEST_LOOK_AHEAD
 
 
@@ -84,4 +79,4 @@ def _task_name(node: RowSlice) -> str | None:
         code = compat.hash_value(functions)
     except Exception:  # it cannot be pickled
         return None
-    return digest("landmarks", [source.identity for source in catalogs(node)], node.signature(), node.seeds(), code)
+    return digest("landmarks", [source.identity for source in sources_of(node)], node.signature(), node.seeds(), code)

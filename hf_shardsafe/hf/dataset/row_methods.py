@@ -28,8 +28,8 @@ from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import LoneReaderOnly, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.token_blocks import TokenBlocks
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.token_blocks import TokenBlocks
 
 if TYPE_CHECKING:
     from hf_shardsafe.hf.dataset.streaming import StreamingDataset

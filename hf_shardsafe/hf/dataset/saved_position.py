@@ -14,13 +14,13 @@ from hf_shardsafe.errors import StateError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.state import State
-from hf_shardsafe.pipeline.indexed_streaming import UnreadIndexes, after
+from hf_shardsafe.pipeline.indexed import UnreadIndexes, after, by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state, expect, load_position
-from hf_shardsafe.pipeline.version_1 import migrated
 from hf_shardsafe.plan.padding_last import padded_last
 from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.version_1 import migrated
 
 _FIELDS = {1: ("epoch", "reader", "position"), 2: ("epoch", "world_size", "readers")}
 _ANY_RANK = "any rank"
@@ -99,7 +99,9 @@ class SavedPosition:
             return migrated(node, context, consumer, self.position)
         if self.last_batch:
             topology = Topology(consumer.world_size, consumer.num_workers, consumer.batch_size, "pad")
-            reads = padded_last(node.length(context.session), topology, self.last_batch, consumer.rank, consumer.worker)
+            reads = padded_last(
+                by_index(node).length(context.session), topology, self.last_batch, consumer.rank, consumer.worker
+            )
             return UnreadIndexes(after(reads, self.position or 0))
         start = node.streamer.start(context, consumer)
         if start is None or not self.position:

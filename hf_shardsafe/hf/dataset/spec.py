@@ -18,11 +18,13 @@ from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.planned import log_remainder
 from hf_shardsafe.loading.workload import Channel, Workload
+from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.map import mapped
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.rank_split import split_below_maps
-from hf_shardsafe.pipeline.version_1 import under_version_1_rules
+from hf_shardsafe.pipeline.source import shard_count
 from hf_shardsafe.plan.schedule import Remainder, quota
+from hf_shardsafe.sources.version_1 import under_version_1_rules
 from hf_shardsafe.storage.session import Session
 
 
@@ -99,13 +101,13 @@ class DatasetSpec:
 
     def length(self) -> int | None:
         """This rank's rows, if they can be counted ahead."""
-        if not any(catalog.shards for catalog in catalogs(self.node)):
+        if not shard_count(self.node):
             return 0
         if not self.is_counted:
             return None
         with Session() as session:
             preparing.share_stated_counts(self.node, session)
-            total = self.node.length(session)
+            total = by_index(self.node).length(session)
         if not self.split.rank:
             log_remainder(self.once, total, self.split.world_size, self.remainder)
         return quota(total, self.split.world_size, self.split.rank, self.remainder)

@@ -16,8 +16,8 @@ from hf_shardsafe.pipeline.node import ShuffleOptions
 from hf_shardsafe.pipeline.shuffle import shuffled
 from hf_shardsafe.pipeline.slice.rules import sharded
 from hf_shardsafe.pipeline.streaming import Consumer, dump_position, load_position
-from hf_shardsafe.pipeline.version_1 import migrated, under_version_1_rules
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.version_1 import migrated, under_version_1_rules
 
 _WINDOW = 100  # the stock buffer above does the rest
 #: Marks a position in an epoch that a state of version 1 began. The positions of such a state are JSON lists.

@@ -17,11 +17,12 @@ from hf_shardsafe.hf.dataset.streaming import StreamingDataset, spec_of
 from hf_shardsafe.hf.transforms.decoders import decoder_of
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.scan import Measure
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import Shuffle, shuffled
-from hf_shardsafe.pipeline.token_blocks import TokenBlocks
+from hf_shardsafe.sources.byte_range_shards import ByteRangeShards
+from hf_shardsafe.sources.indexed_shards import IndexedShards
+from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.sources.token_blocks import TokenBlocks
 
 
 @dataclass
@@ -87,7 +88,8 @@ def token_blocks(dataset: Any, column: str, block_size: int) -> StreamingDataset
     features = datasets.Features({column: spec.features[column]})
     tokens = _Tokens(replace(decode, features=features, selection="chosen", target="tensors"), column, element.dtype)
     measure = Measure(f"tokens {column}", tokens.wanted, tokens.count)
-    catalog = replace(catalogs(node)[0], known=IndexInfo("offsets"), measure=measure, once=Once())
+    (files,) = (step for step in node.walk() if isinstance(step, ShardFiles))
+    catalog = replace(files.catalog, known=IndexInfo("offsets"), measure=measure, once=Once())
     source = IndexedShards(catalog, replace(catalog.parsing, wanted=tokens.wanted))
     blocks: Node = TokenBlocks(source, column, int(block_size), tokens, element.dtype, decode.max_error_rate)
     for shuffle in node.shuffles():

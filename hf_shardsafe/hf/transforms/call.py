@@ -15,8 +15,9 @@ from hf_shardsafe.decode.lazy import LazyRow, Pending, skippable_cause, stored_v
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.errors import ShardError, ShardSafeError, printable, redact
 from hf_shardsafe.hf.transforms.seeds import SeededGenerators, Seeds, namesakes_among, origin_or_content
-from hf_shardsafe.pipeline.node import Node, catalogs
+from hf_shardsafe.pipeline.node import Node, work_of
 from hf_shardsafe.pipeline.origin import origin_of, plain_copy, row_like
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 
@@ -169,7 +170,7 @@ class Call:
 
 
 def count_seeded_maps(node: Node) -> int:
-    calls = (getattr(step.work, "call", None) for step in node.walk())
+    calls = (getattr(work_of(step), "call", None) for step in node.walk())
     return sum(isinstance(call, Call) and call.seeds is not None for call in calls)
 
 
@@ -179,5 +180,5 @@ def seeds_for_map(seed: int | None, node: Node) -> Seeds | None:
         return None
     if not isinstance(seed, Integral) or isinstance(seed, bool):
         raise ShardSafeError(f"seed must be an integer, not {seed!r}.")
-    shards = (shard for catalog in catalogs(node) for shard in catalog.shards)
+    shards = (shard for source in sources_of(node) for shard in source.shards)
     return Seeds(int(seed), count_seeded_maps(node), namesakes_among(shards))

@@ -9,8 +9,10 @@ from typing import Literal
 
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.media import MediaCodec
+from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.map import Map
-from hf_shardsafe.pipeline.node import Node, Source
+from hf_shardsafe.pipeline.node import Node, with_work, work_of
+from hf_shardsafe.sources.shard_files import ShardFiles
 
 Target = Literal["python", "tensors", "arrow"]
 
@@ -52,11 +54,11 @@ def with_decoder(node: Node, decoder: Decode, deferred: Callable[[str], bool] | 
     wanted = decoder.wanted()
 
     def reading_less(source: Node) -> Node:
-        if not isinstance(source, Source) or (source.parsing.wanted, source.parsing.deferred) == (wanted, deferred):
+        if not isinstance(source, ShardFiles) or (source.parsing.wanted, source.parsing.deferred) == (wanted, deferred):
             return source
         return replace(source, parsing=replace(source.parsing, wanted=wanted, deferred=deferred))
 
-    return node.with_work(decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
+    return with_work(node, decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
 
 
 def with_decoders(node: Node, change: Callable[[Decode], Decode]) -> Node:
@@ -80,12 +82,17 @@ def with_threads(node: Node, threads: int) -> Node:
     return node.map_tree(change)
 
 
+def _ignores_values(node: Node) -> bool:
+    """Whether a step works alike however the values were decoded."""
+    return node.op.ignores_values if isinstance(node, Map) else isinstance(node, Batch) or not node.handles_rows
+
+
 def retargeted(node: Node, target: Target) -> Node:
     """The decoders that no step above them depends on, set for a table or for tensors."""
     if isinstance(node, Map) and (decoder := decoder_of(node)):
         return replace(node, op=replace(decoder, target=target))
-    if not node.ignores_values:
+    if not _ignores_values(node):
         return node
-    if isinstance(work := node.work, DecodesValues):
-        node = node.with_work(work.retargeted(target))
+    if isinstance(work := work_of(node), DecodesValues):
+        node = with_work(node, work.retargeted(target))
     return node.with_inputs(*(retargeted(child, target) for child in node.inputs))

@@ -22,7 +22,7 @@ from hf_shardsafe.hf.transforms.decoders import decoders_in, with_decoder
 from hf_shardsafe.hf.transforms.seeds import GiveOrigin
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.map import Map, RowOp
-from hf_shardsafe.pipeline.node import N, Node
+from hf_shardsafe.pipeline.node import N, Node, with_work, work_of
 from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
 from hf_shardsafe.reader.context import Context
 
@@ -126,7 +126,7 @@ def for_counting(node: N) -> N:
 
 def _reads_values(node: Node) -> bool:
     """Whether there is a function or a cast. Without one, lazy rows would spare nothing."""
-    works = (step.work for step in node.walk())
+    works = map(work_of, node.walk())
     return any(isinstance(work, TakesLazyRows) and work.reads_values for work in works)
 
 
@@ -135,7 +135,7 @@ def _skips_damage(node: Node) -> bool:
 
 
 def _tuned(node: Node, above: Needs) -> Node:
-    work = node.work
+    work = work_of(node)
     if isinstance(work, Decode):
         return _tuned_decoder(node, work, above)
     if isinstance(work, TakesLazyRows):
@@ -170,7 +170,7 @@ def _tuned_step(node: Node, work: TakesLazyRows, above: Needs) -> Node:
         below = replace(below, lazy=False)
     if work.needs_sound_rows and skips:
         below = replace(below, lazy=False, filtered=False)
-    node = node.with_work(work.tuned(above, meets_damage=skips and below.lazy))
+    node = with_work(node, work.tuned(above, meets_damage=skips and below.lazy))
     node = _with_tuned_inputs(node, below)
     return Map(node, Finish(plain=False, skips=skips)) if work.gives_lazy_rows(below) and not above.lazy else node
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hf_shardsafe.pipeline.concat import Concat
+from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index
 from hf_shardsafe.pipeline.mix import BLEND, Mix
-from hf_shardsafe.pipeline.node import Node, NodeRead, OnShuffle
-from hf_shardsafe.pipeline.rearranged import Rearranged
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.shuffle import Shuffle, inherited_shuffle, shuffled
 from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span, even_part
 from hf_shardsafe.reader.context import Context
@@ -16,7 +16,7 @@ from hf_shardsafe.storage.session import Session
 
 
 @dataclass(frozen=True, eq=False)
-class Excerpt(Rearranged):
+class Excerpt(OneInput, Rearranged):
     """Indexes of the child, in the order that it has in one epoch and scope."""
 
     epoch: tuple[int, ...]
@@ -34,13 +34,13 @@ class Excerpt(Rearranged):
             yield NodeRead(self.child, replace(context, epoch=self.epoch, ranks=self.ranks), self.scope, start, stop)
 
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        blocks, seekable = self.child.blocks(session, ranks)
+        blocks, seekable = by_index(self.child).blocks(session, ranks)
         inside = blocks.between(self.first, self.end)
         return Runs(inside.starts - self.first, inside.lengths), seekable
 
 
 @dataclass(frozen=True, eq=False)
-class InLaps(Rearranged):
+class InLaps(OneInput, Rearranged):
     """Tells the child which laps of a repeat it was selected from, for random draws that differ from lap to lap."""
 
     maps_each_row = True
@@ -48,17 +48,17 @@ class InLaps(Rearranged):
     laps: tuple[int, ...]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return self.child.length(session, limit)
+        return by_index(self.child).length(session, limit)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         yield NodeRead(self.child, replace(context, visit=(*context.visit, *self.laps)), scope, start, stop)
 
     def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        return self.child.blocks(session, ranks)
+        return by_index(self.child).blocks(session, ranks)
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Rearranged):
+class Slice(OneInput, Rearranged):
     """The indexes `first` to `end`, or with `part`, one of so many even parts. `shuffle` is one that came after."""
 
     label = "slice"
@@ -74,24 +74,16 @@ class Slice(Rearranged):
         bounds = self.part or (self.first, None if self.end == END else self.end)
         return [*bounds, *([self.shuffle.buffer_size] if self.shuffle else [])]
 
-    @property
-    def fixed_part(self) -> list[object] | None:
-        return self.settings() if self.part else None
-
-    def selecting_seeds(self) -> list[int]:
-        whole_scope_of_a_shuffle = self.part and isinstance(self.child, Shuffle)
-        return [] if whole_scope_of_a_shuffle else self.child.seeds()
-
     def _bounds(self, session: Session) -> tuple[Span, int, int]:
         """The scope, start and stop in the child."""
         if self.part:
-            share = even_part(self.child.length(session), *self.part)
+            share = even_part(by_index(self.child).length(session), *self.part)
             return share, *share
         return WHOLE, self.first, self.end
 
     def length(self, session: Session, limit: int = END) -> int:
         _, first, end = self._bounds(session)
-        return max(self.child.length(session, min(end, first + limit)) - first, 0)
+        return max(by_index(self.child).length(session, min(end, first + limit)) - first, 0)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         session = context.session
@@ -124,7 +116,7 @@ def _selected(read: NodeRead) -> Node:
         if (start, stop) == scope:  # then no seed has a say, and ranks with different ones agree
             return replace(node, kept=node.scattered(context).blocks.between(*scope))
         return replace(node, kept=node.records(context, scope, start, stop))
-    if node.only_rearranges:
+    if isinstance(node, Rearranged):
         parts = _each_selected(node.input_reads(context, scope, start, stop), context)
         return parts[0] if len(parts) == 1 else Concat(parts)
     if isinstance(node, Mix) and node.shuffle:

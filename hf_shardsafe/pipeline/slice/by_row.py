@@ -10,8 +10,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from hf_shardsafe.errors import warn
-from hf_shardsafe.pipeline.node import OneInput, catalogs
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, expect, storable
+from hf_shardsafe.pipeline.node import OneInput
+from hf_shardsafe.pipeline.rank_split import is_rank_split
+from hf_shardsafe.pipeline.source import sources_of
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, even_part
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.shard import traffic
@@ -62,7 +64,7 @@ class UnreadRows(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RowSlice(OneInput):
+class RowSlice(OneInput, Streamer):
     """The rows `first` to `end`.
 
     Each consumer reads them all and keeps those whose turn is its own. With landmarks, which one rank has `found`
@@ -88,12 +90,9 @@ class RowSlice(OneInput):
     def is_endless(self) -> bool:
         return self.end == END and self.child.is_endless
 
-    def selecting_seeds(self) -> list[int]:
-        return self.child.seeds()
-
     def tied_to_topology(self) -> str:
         """Below, there is only a lone reader, unless each rank has its own."""
-        return next((node.tied_to_topology() for node in self.child.walk() if node.is_rank_split), "")
+        return next((node.tied_to_topology() for node in self.child.walk() if is_rank_split(node)), "")
 
     def find_landmarks(self, context: Context) -> Landmarks:
         """Read the slice once."""
@@ -128,7 +127,7 @@ class RowSlice(OneInput):
         """Even with landmarks, a reader reads the whole shuffle window that its part begins in."""
         window = max((node.shuffle.buffer_size for node in self.child.walk() if node.shuffle), default=0)
         extra_rows = consumer.total * window
-        extra_bytes = extra_rows * max(catalog.record_bytes for catalog in catalogs(self))
+        extra_bytes = extra_rows * max(source.row_bytes for source in sources_of(self))
         if extra_rows > rows and extra_bytes > _WASTE_WORTH_A_WARNING:
             warn(
                 f"For the {rows:,} rows of take(), each of the {consumer.total} readers reads a whole shuffle window "

@@ -9,24 +9,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
-from hf_shardsafe.pipeline.filter import Filter
+from hf_shardsafe.pipeline.filter import Filter, judges_each_row
+from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.repeat import Cycle, Repeat
-from hf_shardsafe.pipeline.shuffle import ShuffleInMemory, inherited_shuffle, shuffled
+from hf_shardsafe.pipeline.shuffle import Shuffle, ShuffleInMemory, inherited_shuffle, shuffled
 from hf_shardsafe.pipeline.slice.by_index import Slice
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
+from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.step import Step, StepPosition, StepState
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row, Stream, expect
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row, Stream, Streamer, expect
 from hf_shardsafe.plan.runs import END, WHOLE, even_part
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 
 
 @dataclass(frozen=True, eq=False)
-class SkipPast(OneInput):
+class SkipPast(OneInput, Streamer):
     """`find_rest` gives the child without its first `count` rows. `shuffle` is one that came after."""
 
     label = "skip"
@@ -38,9 +39,6 @@ class SkipPast(OneInput):
 
     def settings(self) -> list[object]:
         return [self.count, *([self.shuffle.buffer_size] if self.shuffle else [])]
-
-    def selecting_seeds(self) -> list[int]:
-        return self.child.seeds()
 
     def rest(self, context: Context) -> Node:
         if not self._rest:
@@ -130,13 +128,13 @@ def take_from_endless(node: Node, start: int, stop: int) -> Node | None:
 
 def skip_by_finding_the_rest(node: Node, start: int, stop: int) -> Node | None:
     """`filter(f).skip(10)` becomes `skip(37).filter(f)`, once the tenth kept row has proved to be record 37."""
-    if stop == END and isinstance(node, ByteRangeShards | Filter) and not node.counts_rows:
+    if stop == END and isinstance(node, Source | Filter) and not node.counts_rows:
         return SkipPast(node, start, _rest_after)
     return None
 
 
 def _rest_after(context: Context, node: Node, count: int) -> Node:
-    if isinstance(node, ByteRangeShards):
+    if isinstance(node, Source):
         return node.without_first(context, count)
     assert isinstance(node, Filter)
     passed = kept = 0
@@ -150,7 +148,7 @@ def _rest_after(context: Context, node: Node, count: int) -> Node:
 def _with_gaps(context: Context, node: Node) -> Iterator[Element]:
     """With None for each skipped record that a slice would count, since it moves below the step that skips."""
     if node.is_indexed:
-        return node.open(context, WHOLE, 0, END)
+        return by_index(node).open(context, WHOLE, 0, END)
     if isinstance(node, Map) and node.maps_each_row:
         return node.op(context, _with_gaps(context, node.child), 0)
     return node.streamer.read_all(context).rows
@@ -158,7 +156,7 @@ def _with_gaps(context: Context, node: Node) -> Iterator[Element]:
 
 def sharded(node: Node, parts: int, index: int) -> Node:
     """`filter(f).shard(4, 1)` becomes `shard(4, 1).filter(f)`. It holds the same records in every epoch."""
-    if node.maps_each_row or node.judges_each_row:
+    if node.maps_each_row or judges_each_row(node):
         return node.with_inputs(sharded(node.inputs[0], parts, index))
     if node.is_indexed:
         return Slice(node, part=(parts, index))
@@ -173,3 +171,20 @@ def reshuffle_later_epochs(node: Node) -> Node:
     if shuffle is None:
         return node
     return ShuffleInMemory(node, shuffle.buffer_size, later_epochs_only=True, shuffle=shuffle)
+
+
+def fixed_part(node: Node) -> list[object] | None:
+    """For a step that `shard` has made, which part it selects."""
+    is_part = (isinstance(node, Slice) and node.part) or (isinstance(node, RankSplit) and node.fixed)
+    return node.settings() if is_part else None
+
+
+def selecting_seeds(node: Node) -> list[int]:
+    """The seeds of a pipeline that decide which records it holds, and not just their order."""
+    seeds = []
+    for step in node.walk():
+        if isinstance(step, Slice) and step.part and isinstance(step.child, Shuffle):
+            continue  # a part of a shuffle is a whole scope, in which a seed only moves records about
+        if isinstance(step, Slice | RowSlice | SkipPast | Shuffle):
+            seeds += step.child.seeds()
+    return seeds

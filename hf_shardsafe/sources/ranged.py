@@ -1,4 +1,4 @@
-"""The records of shards that were never counted, divided by bytes."""
+"""The base of a source whose shards are not counted, so that readers are given ranges of them."""
 
 from __future__ import annotations
 
@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from hf_shardsafe.pipeline.byte_range_cursors import (
-    InOrderCursor,
-    OpenWindow,
-    Queued,
-    ShareRun,
-    ShuffledCursor,
-    UnreadBytes,
-)
-from hf_shardsafe.pipeline.node import OnShuffle, Source
-from hf_shardsafe.pipeline.streaming import Consumer, Position, Stream, expect
+from hf_shardsafe.index.sharing import SharedScan
+from hf_shardsafe.pipeline.node import OnShuffle
+from hf_shardsafe.pipeline.source import Source
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Stream, Streamer, expect
 from hf_shardsafe.plan.byte_ranges import ByteRange, RangeCutter, cut_blocks, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.range_cursors import (
+    InOrderCursor,
+    OpenWindow,
+    Queued,
+    ReadsRanges,
+    ShareRun,
+    ShuffledCursor,
+    UnreadBytes,
+)
 from hf_shardsafe.storage.session import Session
 
-_MOST_PROBES = 256
 _GUESSED_RECORD_BYTES = 4096
 
 
@@ -37,42 +39,41 @@ class _EpochOrder:
 
 
 @dataclass(frozen=True, eq=False)
-class ByteRangeShards(Source):
-    """`left_out` holds the shard number and the offset of each record that `skip` has passed."""
+class RangedSource(Source, ReadsRanges, Streamer):
+    """A subclass writes `shards` and `read_range`. Splitting, shuffling and resuming follow from those.
+
+    `left_out` holds the shard number and the offset of each record that `skip` has passed.
+    """
 
     label = "bytes"
     on_shuffle = OnShuffle.ABSORB
-    left_out: frozenset[tuple[int, int]] = frozenset()
+    left_out: frozenset[tuple[int, int]] = field(default=frozenset(), kw_only=True)
 
     def settings(self) -> list[object]:
         return [self.shuffle.buffer_size] if self.shuffle else []
 
     def sizes(self, session: Session, probe: bool = True) -> list[int]:
-        """A long list of links is taken to hold shards of one size, since asking would cost a request each."""
-        catalog = self.catalog
-
-        def find() -> list[int]:
-            shards = catalog.shards
-            if probe and catalog.listed_bytes is None and len(shards) <= _MOST_PROBES:
-                shards = list(session.each(lambda shard: session.probe(shard, catalog.storage), shards, parallel=True))
-            return [catalog.typical_size if shard.size is None else shard.size for shard in shards]
-
-        return session.once((catalog, "sizes", probe), find)
+        """Each shard's weight in the division. Without `probe`, no server is asked."""
+        return session.once((self, "sizes"), lambda: [shard.size or 1 for shard in self.shards])
 
     @property
-    def _stays_whole(self) -> bool:
-        return self.catalog.compressed or not self.catalog.cuttable
+    def stays_whole(self) -> bool:
+        """Whether a shard can only be read from its start. It is then only shared if there are too few."""
+        return True
+
+    def prepare(self, session: Session, exchange: SharedScan | None) -> None:
+        self.sizes(session)
 
     def _cutter(self, ranges: Sequence[ByteRange], sizes: Sequence[int]) -> RangeCutter:
-        return RangeCutter(ranges, sizes, whole=self._stays_whole)
+        return RangeCutter(ranges, sizes, whole=self.stays_whole)
 
     def _epoch_order(self, context: Context, sizes: Sequence[int]) -> _EpochOrder:
         """All shards in a row. A shuffle scatters blocks of them, which evens out the ranks and mixes their batches."""
         made_for = context.epoch if self.shuffle else None, context.ranks
         latest: dict[object, _EpochOrder] = context.session.once((self, "order", id(sizes)), dict)
         if made_for not in latest:
-            if self.shuffle and context.ranks > 1 and not self._stays_whole:
-                ranges = cut_blocks(sizes, context.ranks, self.catalog.record_bytes)
+            if self.shuffle and context.ranks > 1 and not self.stays_whole:
+                ranges = cut_blocks(sizes, context.ranks, self.row_bytes)
             else:
                 ranges = [ByteRange(number) for number in range(len(sizes))]
             if self.shuffle:
@@ -100,8 +101,8 @@ class ByteRangeShards(Source):
         ranges = order.of_rank[rank, world_size].part(consumer.num_workers, consumer.worker)
         if not self.shuffle:
             return ranges
-        if not self._stays_whole:
-            ranges = widen(ranges, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes)
+        if not self.stays_whole:
+            ranges = widen(ranges, sizes, WHOLE_SHARD_LANES, self.row_bytes)
         return _permuted(ranges, self._key(context, consumer.number))
 
     def _key(self, context: Context, *consumer: object) -> int:
@@ -128,7 +129,7 @@ class ByteRangeShards(Source):
         cursor = self._cursor(context, expect(UnreadBytes, position))
         return Stream(cursor.records(), cursor.position)
 
-    def without_first(self, context: Context, count: int) -> ByteRangeShards:
+    def without_first(self, context: Context, count: int) -> RangedSource:
         """Without the first `count` records that a lone reader gets. A shard may be listed twice, so numbers count."""
         if (start := self.start(context, Consumer())) is None:
             return self
@@ -142,7 +143,7 @@ class ByteRangeShards(Source):
         ranges = [*saved.lanes, *queued[saved.opened :]]
         size = self._cutter(ranges, self.sizes(context.session)).total_bytes
         in_windows = sum(window.stop - window.start for window in saved.windows)
-        return in_windows + size / (self.catalog.record_bytes or _GUESSED_RECORD_BYTES)
+        return in_windows + size / (self.row_bytes or _GUESSED_RECORD_BYTES)
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         saved = [expect(UnreadBytes, position) for position in positions]
@@ -161,8 +162,8 @@ class ByteRangeShards(Source):
         for part, cuts in enumerate(cut_evenly([window.stop - window.start for window in windows], parts)):
             my_windows = tuple(_part_of(windows[cut.item], cut.start, cut.stop) for cut in cuts)
             my_ranges = cutter.part(parts, part)
-            if self.shuffle and not self._stays_whole:
-                my_ranges = widen(my_ranges, sizes, WHOLE_SHARD_LANES, self.catalog.record_bytes)
+            if self.shuffle and not self.stays_whole:
+                my_ranges = widen(my_ranges, sizes, WHOLE_SHARD_LANES, self.row_bytes)
             queue = _compacted([origins.get(one, one) for one in my_ranges])
             key = self._key(context, part, saved[0].key)
             result.append(UnreadBytes(my_windows, queue=queue, key=key) if my_windows or queue else None)

@@ -10,12 +10,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards, ShardSpan
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, Runs, Span
 from hf_shardsafe.plan.shuffle import block_length, cut_blocks
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.counted import ShardSpan, spans_of
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
 
 _BLOCK_BYTES = 32
@@ -98,8 +99,10 @@ class Subset(IndexedShards):
         return super().select(context, map(self.selection.positions, chunks))
 
     def counts(self, session: Session) -> Integers:
-        """How many records each shard gives."""
-        return np.diff(self.selection.count_before(self.catalog.ends(session)), prepend=0)
+        return np.diff(self.ends(session), prepend=0)
+
+    def ends(self, session: Session) -> Integers:
+        return self.selection.count_before(self.catalog.ends(session))
 
     def spans(self, session: Session, start: int, stop: int) -> Iterator[ShardSpan]:
         """From the first chosen record of each shard to its last. `chosen_in` says which of those are read."""
@@ -107,7 +110,7 @@ class Subset(IndexedShards):
         if start >= stop:
             return
         first, last = self.selection.positions(np.array([start, stop - 1])).tolist()
-        for span in super().spans(session, first, last + 1):
+        for span in spans_of(self.catalog.counts(session), self.catalog.ends(session), first, last + 1):
             if len(chosen := self.chosen_in(session, span)):
                 yield span._replace(first=int(chosen[0]), stop=int(chosen[-1]) + 1)
 

@@ -5,47 +5,39 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import NamedTuple
 
 import numpy as np
 
 from hf_shardsafe.formats.base import Batch, no_field
-from hf_shardsafe.pipeline.node import IndexedNode, Source
+from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.plan.runs import END, Runs, Span
-from hf_shardsafe.plan.shuffle import block_length, cut_blocks
+from hf_shardsafe.plan.runs import END, Span
+from hf_shardsafe.plan.shuffle import LocalOrder
 from hf_shardsafe.reader.by_index import read_shard, read_shard_noting_count, read_span
 from hf_shardsafe.reader.by_number import read_records
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import chain_spans, primed
 from hf_shardsafe.reader.sizes import leaves_most_unread
+from hf_shardsafe.sources.counted import CountedSource, Layout, ShardSpan, spans_of
+from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.sources.shard_windows import ShardWindows
 from hf_shardsafe.storage.session import Session
 
 _NEAR_THE_START = 10_000
 _LOCATED_TOGETHER = 2048
 
 
-class ShardSpan(NamedTuple):
-    """Records `first` to `stop` of shard `number`, which holds `total`."""
-
-    number: int
-    first: int
-    stop: int
-    total: int
-
-
-def _spans(counts: Integers, ends: Integers, start: int, stop: int) -> Iterator[ShardSpan]:
-    while start < stop and (number := int(ends.searchsorted(start, "right"))) < len(ends):
-        end, total = int(ends[number]), int(counts[number])
-        base = end - total
-        yield ShardSpan(number, start - base, min(stop, end) - base, total)
-        start = end
-
-
 @dataclass(frozen=True, eq=False)
-class IndexedShards(Source, IndexedNode):
-    label = "records"
+class IndexedShards(ShardFiles, CountedSource):
+    def prepare(self, session: Session, exchange: SharedScan | None) -> None:
+        self.catalog.counts(session, exchange)
+
+    def counts(self, session: Session) -> Integers:
+        return self.catalog.counts(session)
+
+    def ends(self, session: Session) -> Integers:
+        return self.catalog.ends(session)
 
     def length(self, session: Session, limit: int = END) -> int:
         if limit <= _NEAR_THE_START and not self.catalog.counted:
@@ -53,8 +45,7 @@ class IndexedShards(Source, IndexedNode):
                 return min(int(counts.sum()), limit)
             headers = replace(self, parsing=replace(self.parsing, wanted=no_field))
             return sum(1 for _ in headers._from_the_start(Context(session), 0, limit))
-        ends = self.catalog.ends(session)
-        return min(int(ends[-1]) if len(ends) else 0, limit)
+        return super().length(session, limit)
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
         catalog, session = self.catalog, context.session
@@ -67,7 +58,7 @@ class IndexedShards(Source, IndexedNode):
             stop = min(stop, self.length(session))
             firsts = range(start, stop, _LOCATED_TOGETHER)
             return self.select(context, (np.arange(first, min(first + _LOCATED_TOGETHER, stop)) for first in firsts))
-        return self._read_spans(context, self.spans(session, start, stop))
+        return super().open(context, scope, start, stop)
 
     def _near_the_start(self, context: Context, start: int, stop: int) -> Iterator[Element]:
         """A look at the first records scans nothing. Readers of later parts of them scan only the leading shards."""
@@ -75,10 +66,10 @@ class IndexedShards(Source, IndexedNode):
         if stop <= _NEAR_THE_START and catalog.known.level == "offsets":
             counts = catalog.leading_counts(context.session, stop, may_scan=start > 0 and not catalog.remote)
             if counts is not None:
-                return self._read_spans(context, _spans(counts, counts.cumsum(), start, stop))
+                return self.read_spans(context, spans_of(counts, counts.cumsum(), start, stop))
         return self._from_the_start(context, start, stop)
 
-    def _read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Element]:
+    def read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Element]:
         return self._records(context, (read_span(context, self.catalog, *span, self.parsing) for span in spans))
 
     @property
@@ -92,10 +83,6 @@ class IndexedShards(Source, IndexedNode):
         """Whether records from many places can be parsed at once, without reading bytes that are not needed."""
         return self.catalog.shard_format.parses_joined and not leaves_most_unread(self.catalog, self.parsing)
 
-    def seeks_cheaply(self, session: Session) -> bool:
-        """Whether a record can be fetched on its own, even though a shuffle moves these shards whole."""
-        return bool(self.catalog.seeking(session).cheap.all())
-
     def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Element]:
         """The records at these positions, in any order. Each chunk is located at once."""
         batches = read_records(context, self.catalog, chunks, self.parsing)
@@ -108,18 +95,17 @@ class IndexedShards(Source, IndexedNode):
     def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Element]:
         return chain.from_iterable(chain_spans(context, self.catalog, spans))
 
-    def spans(self, session: Session, start: int, stop: int) -> Iterator[ShardSpan]:
-        """What these positions take of each shard."""
-        return _spans(self.catalog.counts(session), self.catalog.ends(session), start, stop)
-
     def indexes_of(self, positions: Integers) -> Integers:
         """The indexes of the records at these positions of the catalog, without those that a subset leaves out."""
         return positions
 
-    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
-        """What a shuffle moves, and whether every shard can seek."""
-        counts, seeking = self.catalog.counts(session), self.catalog.seeking(session)
+    def layout(self, session: Session) -> Layout:
         # Restart points do not count here: the order must not depend on which index, or which libraries, there are.
-        records, size = int(counts[seeking.plain].sum()), int(seeking.sizes[seeking.plain].sum())
-        blocks = cut_blocks(counts, seeking.plain, block_length(records, len(counts), size, ranks))
-        return blocks, bool(seeking.plain.all())
+        seeking = self.catalog.seeking(session)
+        return Layout(self.counts(session), seeking.plain, int(seeking.sizes[seeking.plain].sum()))
+
+    def read_shuffled(
+        self, context: Context, order: LocalOrder, start: int, stop: int, seekable: bool
+    ) -> Iterator[Element]:
+        reading = self.catalog, self.parsing, self.select, self.skims, self.parses_in_bulk
+        return chain.from_iterable(ShardWindows(self, order, start, stop, seekable, *reading).read(context))

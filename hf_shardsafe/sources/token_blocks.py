@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.offsets import Offsets
-from hf_shardsafe.pipeline.indexed_shards import IndexedShards
-from hf_shardsafe.pipeline.node import NodeRead, OneInput
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead
+from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
 
 
 @dataclass(frozen=True, eq=False)
-class TokenBlocks(OneInput):
+class TokenBlocks(OneInput, Indexed):
     """The child's catalog measures each record in tokens."""
 
     label = "token_blocks"
-    is_indexed = True
     handles_rows = True
     child: IndexedShards
     column: str
@@ -55,9 +55,9 @@ class TokenBlocks(OneInput):
         token -= int(ends[number])
         record, page = int(catalog.ends(session)[number] - catalog.counts(session)[number]), 0
         while True:
-            passed = np.concatenate(
-                [[0], Offsets(catalog, session).page(number, page).key_checksums.cumsum(dtype=np.int64)]
-            )
+            # A scan that measures keeps each record's measure where an index has the checksum of its key.
+            token_counts = Offsets(catalog, session).page(number, page).key_checksums
+            passed = np.concatenate([[0], token_counts.cumsum(dtype=np.int64)])
             if token < passed[-1]:
                 index = int(passed.searchsorted(token, "right")) - 1
                 return record + index, token - int(passed[index])

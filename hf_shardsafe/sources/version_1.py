@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
-from hf_shardsafe.pipeline.byte_range_cursors import UnreadBytes
-from hf_shardsafe.pipeline.byte_range_shards import ByteRangeShards
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, UnreadChunks
 from hf_shardsafe.pipeline.concat import Concat, UnreadParts
 from hf_shardsafe.pipeline.filter import Filter
-from hf_shardsafe.pipeline.indexed_streaming import IndexedStreamer, UnreadIndexes, after
+from hf_shardsafe.pipeline.indexed import IndexedStreamer, UnreadIndexes, after, by_index
 from hf_shardsafe.pipeline.mix import Mix, UnreadMix
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.rank_split import RankSplit
@@ -24,6 +22,8 @@ from hf_shardsafe.plan.byte_ranges import Place
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.byte_range_shards import ByteRangeShards
+from hf_shardsafe.sources.range_cursors import UnreadBytes
 
 
 def under_version_1_rules(node: Node) -> Node:
@@ -46,7 +46,7 @@ def _migrated(node: Node, context: Context, consumer: Consumer, old: Any) -> Pos
 
 def _indexed(node: Node, context: Context, consumer: Consumer, old: Any) -> Position | None:
     used, missing = old
-    if (start := IndexedStreamer(node).start(context, consumer)) is None:
+    if (start := IndexedStreamer(by_index(node)).start(context, consumer)) is None:
         return None
     spare_used = max(0, used - sum(read.stop - read.start for read in start.reads))
     return UnreadIndexes(after(start.reads, used), after(start.spare, spare_used), missing if start.spare else 0)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hf_shardsafe.errors import StateError, printable, redact
-from hf_shardsafe.pipeline.node import Source
 from hf_shardsafe.pipeline.streaming import Consumer, Element, storable
 from hf_shardsafe.plan.byte_ranges import ByteRange, Place
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
-from hf_shardsafe.reader.by_bytes import PlacedRecords, read_byte_range
+from hf_shardsafe.reader.by_bytes import PlacedRecords
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.deferring import fetch_deferred
-from hf_shardsafe.reader.prefetch import chain_spans
+from hf_shardsafe.reader.deferring import drained
+from hf_shardsafe.storage.shard import Shard
+
+T = TypeVar("T")
 
 
 @storable
@@ -59,13 +61,33 @@ class UnreadBytes(NamedTuple):
     given: int = 0
 
 
+class ReadsRanges(ABC):
+    """How the cursors get at a source's records. Each record has an `offset`, which tells it apart in its shard."""
+
+    @property
+    @abstractmethod
+    def shards(self) -> Sequence[Shard]: ...
+
+    @abstractmethod
+    def read_range(self, context: Context, byte_range: ByteRange) -> Iterator[PlacedRecords]:
+        """The range's records with their places, in lists of any length."""
+
+    def chained(self, context: Context, readers: Iterable[Iterator[T]]) -> Iterator[T]:
+        """The readers' items in order. A remote source opens them ahead of their turn."""
+        return chain.from_iterable(readers)
+
+    def completed(self, context: Context, records: list[Element]) -> Iterator[Element]:
+        """Hand out a window's records, with any payloads that were left for later. It empties the list."""
+        return drained(records)
+
+
 class _Cursor:
     """`ranges` is the queue, spelled out. `latest_shard` is the number of the shard of the last record given."""
 
     def __init__(
         self,
         context: Context,
-        source: Source,
+        source: ReadsRanges,
         start: UnreadBytes,
         ranges: Sequence[ByteRange],
         left_out: frozenset[tuple[int, int]],
@@ -75,9 +97,6 @@ class _Cursor:
         self._opened = start.opened
         self.latest_shard = -1
 
-    def _batches(self, byte_range: ByteRange) -> Iterator[PlacedRecords]:
-        return read_byte_range(self._context, self._source.catalog, byte_range, self._source.parsing)
-
 
 class InOrderCursor(_Cursor):
     _lane: ByteRange | None = None
@@ -85,7 +104,7 @@ class InOrderCursor(_Cursor):
     _ended = False
 
     def _numbered(self, byte_range: ByteRange, opened: int) -> Iterator[tuple[ByteRange, int, PlacedRecords]]:
-        for batch in self._batches(byte_range):
+        for batch in self._source.read_range(self._context, byte_range):
             yield byte_range, opened, batch
 
     def records(self) -> Iterator[Element]:
@@ -93,7 +112,7 @@ class InOrderCursor(_Cursor):
         resumed = (self._numbered(lane, first) for lane in self._start.lanes)
         queued = (self._numbered(one, number + 1) for number, one in enumerate(self._ranges[first:], first))
         left_out = self._left_out
-        for lane, opened, batch in chain_spans(self._context, self._source.catalog, chain(resumed, queued)):
+        for lane, opened, batch in self._source.chained(self._context, chain(resumed, queued)):
             for self._place, record in batch:
                 self._lane, self._opened, self.latest_shard = lane, opened, lane.shard
                 if not left_out or (lane.shard, record.offset) not in left_out:
@@ -114,7 +133,7 @@ class ShuffledCursor(_Cursor):
     def __init__(
         self,
         context: Context,
-        source: Source,
+        source: ReadsRanges,
         start: UnreadBytes,
         ranges: Sequence[ByteRange],
         left_out: frozenset[tuple[int, int]],
@@ -134,7 +153,7 @@ class ShuffledCursor(_Cursor):
         """Remote lanes begin their requests here."""
         for lane in lanes:
             if lane not in self._readers:
-                batches = chain_spans(self._context, self._source.catalog, [self._batches(lane)])
+                batches = self._source.chained(self._context, [self._source.read_range(self._context, lane)])
                 self._readers[lane] = chain.from_iterable(batches)
 
     def _take(self, lane: ByteRange, count: int) -> tuple[list[Element], ByteRange | None]:
@@ -154,7 +173,7 @@ class ShuffledCursor(_Cursor):
         for lane, count in zip(window.lanes, window.counts, strict=True):
             taken, rest = self._take(lane, count)
             if rest is None:
-                url = printable(redact(self._source.catalog.shards[lane.shard].url))
+                url = printable(redact(self._source.shards[lane.shard].url))
                 raise StateError(f"Cannot resume: {url} has changed, and holds fewer records than were read from it.")
             if rest not in self._lanes:
                 del self._readers[rest]
@@ -192,7 +211,7 @@ class ShuffledCursor(_Cursor):
         shards = [lane.shard for lane, count in zip(window.lanes, window.counts, strict=True) for _ in range(count)]
         left_out, in_order = self._left_out, [records[pick] for pick in picks]
         records.clear()  # so that what has been handed out can be freed
-        complete = fetch_deferred(self._context, self._source.catalog, self._source.parsing, in_order)
+        complete = self._source.completed(self._context, in_order)
         for pick, record in zip(picks, complete, strict=True):
             self._handed_out += 1
             self.latest_shard = shards[pick]

@@ -1,19 +1,87 @@
-"""Streaming an indexed node: a position is a list of ranges of its indexes."""
+"""Nodes that can be read from any index, and streaming them: a position is a list of ranges of indexes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple
 
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
-from hf_shardsafe.plan.runs import END, WHOLE, cut_evenly
+from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span, cut_evenly
 from hf_shardsafe.plan.schedule import Read, Schedule, Topology
+from hf_shardsafe.plan.shuffle import even_blocks
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.session import Session
 
-if TYPE_CHECKING:
-    from hf_shardsafe.pipeline.node import Node
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Node, ABC):
+    """A node that has a length, and is streamed through `open`.
+
+    A step that is indexed only if its inputs are overrides `is_indexed`, and is a `Streamer` as well.
+    """
+
+    @property
+    def is_indexed(self) -> bool:
+        return True
+
+    @property
+    def streamer(self) -> Streamer:
+        return IndexedStreamer(self) if self.is_indexed else super().streamer
+
+    @abstractmethod
+    def length(self, session: Session, limit: int = END) -> int:
+        """The number of indexes, or `limit` if there are more. A small limit avoids a scan."""
+
+    @abstractmethod
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        """One element for each index from `start` to `stop`, which lie within `scope`.
+
+        The scope is the share that the indexes were first dealt out in. A seed only moves records within a scope,
+        so disjoint scopes hold disjoint records for any seeds, and whoever takes over a read needs its scope.
+        """
+
+    def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
+        """The reads of its inputs that lie behind a read of this node. A source has none."""
+        return iter(())
+
+    def blocks(self, session: Session, ranks: int) -> tuple[Runs, bool]:
+        """The runs of indexes that a shuffle moves, and whether single ones are cheap to seek to."""
+        seekable = not self.shuffles() and all(s.level == "offsets" and not s.is_compressed for s in sources_of(self))
+        length = self.length(session)
+        return even_blocks(length, ranks) if seekable else Runs.of([(0, length)]), seekable
+
+    def concrete(self, session: Session, scope: Span, stop: int) -> tuple[Span, int]:
+        """The scope and the stop with the real length in place of END."""
+        scope = (0, self.length(session)) if scope == WHOLE else scope
+        return scope, min(stop, scope[1])
+
+    def read(self, context: Context, reads: Iterable[Read]) -> Iterator[Element]:
+        return chain.from_iterable(self.open(context, *read) for read in reads)
+
+
+def by_index(node: Node) -> Indexed:
+    """A node that `is_indexed`, as the type that says so."""
+    assert isinstance(node, Indexed)
+    return node
+
+
+class NodeRead(NamedTuple):
+    """The arguments of one call of `Indexed.open`."""
+
+    node: Node
+    context: Context
+    scope: Span
+    start: int
+    stop: int
+
+    def open(self) -> Iterator[Element]:
+        return by_index(self.node).open(self.context, self.scope, self.start, self.stop)
 
 
 @storable
@@ -36,7 +104,7 @@ def after(reads: Sequence[Read], used: int) -> tuple[Read, ...]:
 
 @dataclass(frozen=True)
 class IndexedStreamer(Streamer):
-    node: Node
+    node: Indexed
 
     def start(self, context: Context, consumer: Consumer) -> UnreadIndexes | None:
         if consumer.total == 1:  # needs no length, and so no scan
@@ -89,7 +157,7 @@ def _joined(reads: list[Read]) -> list[Read]:
 
 
 class _Cursor:
-    def __init__(self, node: Node, context: Context, start: UnreadIndexes) -> None:
+    def __init__(self, node: Indexed, context: Context, start: UnreadIndexes) -> None:
         self._node, self._context, self._start = node, context, start
         self._used = self._spare_used = self.stand_ins = 0
         self._missing = start.missing
@@ -122,3 +190,31 @@ class _Cursor:
         spare = after(self._start.spare, self._spare_used)
         missing = self._missing if spare else 0
         return UnreadIndexes(reads, spare, missing) if reads or missing else None
+
+
+def open_in_turn(reads: Iterator[NodeRead]) -> Iterator[Element]:
+    opened = [read.open() for read in islice(reads, 1)]  # at once, so that prefetching begins
+    return chain(*opened, chain.from_iterable(read.open() for read in reads))
+
+
+def overlap(read: NodeRead, first: int, length: int) -> list[NodeRead]:
+    """The part of `read` that falls on its node, if that occupies the `length` indexes from `first`."""
+    low, high, start, stop = (min(max(edge - first, 0), length) for edge in (*read.scope, read.start, read.stop))
+    return [read._replace(scope=(low, high), start=start, stop=stop)] if start < stop else []
+
+
+def cycled(read: NodeRead) -> Iterator[NodeRead]:
+    """What `read` takes of each lap, if its node is repeated without end."""
+    length = by_index(read.node).length(read.context.session)
+    if read.start >= read.stop:
+        return
+    for lap in range(read.start // length, -(-read.stop // length)):
+        yield from overlap(read._replace(context=read.context.lap(lap)), lap * length, length)
+
+
+@dataclass(frozen=True, eq=False)
+class Rearranged(Indexed):
+    """A node whose reads are just its `input_reads`, one after another. A subclass writes those, and `length`."""
+
+    def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Element]:
+        return open_in_turn(self.input_reads(context, scope, start, stop))
