@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError
@@ -21,7 +22,13 @@ from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
-from hf_shardsafe.tables.scanning import scan_all
+from hf_shardsafe.tables.scanning import on_each_shard
+
+
+def _scanned(catalog: Catalog, number: int) -> ShardIndex:
+    """The shard's entry. It also goes into the machine's cache, from which an interrupted run continues."""
+    with Session() as session:
+        return catalog.entry(session, number)
 
 
 @dataclass
@@ -63,7 +70,9 @@ class Indexer:
         if exchange:
             catalog.counts(self.session, exchange)
         else:
-            scan_all(catalog, wanted, jobs)
+            entries = on_each_shard(partial(_scanned, catalog), catalog, wanted, "Scanning", jobs, may_spawn=True)
+            for number, entry in entries.items():
+                catalog.adopt(number, entry)
         return len(wanted)
 
     def _is_current(self, number: int, entry: ShardIndex) -> bool:

@@ -1,42 +1,62 @@
-"""Scanning many shards on several cores."""
+"""Reading many shards at a time, on several cores where that pays."""
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from typing import Any, TypeVar
 
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.progress import progress
-from hf_shardsafe.storage.session import Session
 
-_WORTH_PROCESSES = 256 << 20
-_in_this_process: list[Catalog] = []
+T = TypeVar("T")
 
-
-def _scan(number: int, catalog: Catalog | None = None) -> ShardIndex:
-    with Session() as session:
-        return (catalog or _in_this_process[0]).entry(session, number)
-
-
-def _remember(catalog: Catalog) -> None:
-    _in_this_process.append(catalog)
+_WORTH_PROCESSES = 64 << 20
+_MOST_JOBS = 16
+_REMOTE_THREADS = 8
+#: In a process of the pool, the function that it runs.
+_work: list[Callable[[int], Any]] = []
 
 
-def scan_all(catalog: Catalog, numbers: Sequence[int], jobs: int) -> None:
-    """Each finished shard goes into the machine's cache, which is where an interrupted run continues from."""
+def _start_process(work: Callable[[int], Any]) -> None:
+    _work.append(work)
+    gc.freeze()  # or over half of the time goes into collections that walk the objects of `datasets` and torch
+
+
+def _work_in_this_process(number: int) -> Any:
+    return _work[-1](number)
+
+
+def on_each_shard(
+    work: Callable[[int], T],
+    catalog: Catalog,
+    numbers: Sequence[int],
+    what: str,
+    jobs: int | None = None,
+    *,
+    may_spawn: bool = False,
+) -> dict[int, T]:
+    """The result of `work` for each shard's number, under a progress bar named `what`.
+
+    Processes are forked where that is safe: on Linux, for local shards. Elsewhere they would have to be spawned, which
+    runs the caller's script again. Only the command can allow that, with `may_spawn`.
+    """
+    processes = min(jobs or min(os.cpu_count() or 1, _MOST_JOBS), len(numbers))
+    size = sum(catalog.shards[number].size or 0 for number in numbers)
+    can_fork = sys.platform == "linux" and not catalog.remote
+    may_have_children = not multiprocessing.current_process().daemon  # a DataLoader worker may not
     pool: Executor
-    if jobs > 1 and sum(catalog.shards[number].size or 0 for number in numbers) > _WORTH_PROCESSES:
-        pool, scan = (
-            ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _remember, (catalog,)),
-            partial(_scan),
-        )
+    if processes > 1 and size > _WORTH_PROCESSES and may_have_children and (can_fork or may_spawn):
+        context = multiprocessing.get_context("fork" if can_fork else "spawn")
+        pool = ProcessPoolExecutor(processes, context, _start_process, (work,))
+        work = _work_in_this_process
     else:
-        pool, scan = ThreadPoolExecutor(jobs), partial(_scan, catalog=catalog)
+        pool = ThreadPoolExecutor((jobs or _REMOTE_THREADS) if catalog.remote else 1)
     try:
-        for number, entry in zip(numbers, progress(pool.map(scan, numbers), len(numbers), "Scanning"), strict=True):
-            catalog.adopt(number, entry)
+        return dict(zip(numbers, progress(pool.map(work, numbers), len(numbers), what), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-import multiprocessing
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +22,9 @@ from hf_shardsafe.decode.tar_rows import DecodeTar, column_of
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError, printable
 from hf_shardsafe.formats.base import Batch, CorruptRecord, Record, no_field
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard, read_span
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.tables.scanning import on_each_shard
 from hf_shardsafe.tables.values import infer_array
 
 SIZE_SUFFIX = "_bytes"
@@ -38,8 +34,6 @@ _SMALL_DECODERS = (bytes.decode, int, load_json, *SCALAR_DECODERS)
 _PIECE_ROWS = 1 << 16
 _PIECE_BYTES = 16 << 20
 _MOST_COLUMNS = 1024
-_WORTH_PROCESSES = 64 << 20
-_MOST_JOBS = 16
 
 
 @dataclass(frozen=True)
@@ -236,30 +230,5 @@ class Scanner:
         return pieces
 
     def scan(self, numbers: Sequence[int], jobs: int | None = None) -> dict[int, list[Piece]]:
-        jobs = min(jobs or min(os.cpu_count() or 1, _MOST_JOBS), len(numbers))
-        size = sum(self.catalog.shards[number].size or 0 for number in numbers)
-        pool: Executor
-        # Only a fork spares the caller's script from being run again, and a DataLoader worker may have no children.
-        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-        if jobs > 1 and size > _WORTH_PROCESSES and can_fork and not self.catalog.remote:
-            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start_process, (self,))
-            scan = partial(_scan_in_this_process)
-        else:
-            pool, scan = ThreadPoolExecutor(_MOST_JOBS // 2 if self.catalog.remote else 1), partial(self)
-        try:
-            what = "Reading the metadata" if self.small else "Reading the keys"
-            return dict(zip(numbers, progress(pool.map(scan, numbers), len(numbers), what), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-_in_this_process: list[Scanner] = []
-
-
-def _start_process(scanner: Scanner) -> None:
-    _in_this_process.append(scanner)
-    gc.freeze()  # or over half of the time goes into collections that walk the objects of `datasets` and torch
-
-
-def _scan_in_this_process(number: int) -> list[Piece]:
-    return _in_this_process[-1](number)
+        what = "Reading the metadata" if self.small else "Reading the keys"
+        return on_each_shard(self, self.catalog, numbers, what, jobs)

@@ -11,7 +11,7 @@ from support.shards import change_unnoticed, load, write_shards
 
 import hf_shardsafe
 from hf_shardsafe import ShardError, ShardSafeError, ShardSafeWarning, compat, metadata
-from hf_shardsafe.tables import published, small_fields
+from hf_shardsafe.tables import published, scanning
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 NO_SCAN = {"limits": {"local_scan_bytes": 0, "remote_scan_bytes": 0}}
@@ -33,8 +33,8 @@ def test_a_row_for_each_record_as_in_the_stream_built_once(tmp_path, reads):
 
 @pytest.mark.slow
 def test_processes_build_the_same_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(small_fields, "_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(small_fields.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(scanning, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(scanning.os, "cpu_count", lambda: 2)
     assert values(metadata(load(write_shards(tmp_path, [5, 4, 3]))), "cls") == list(range(12))
 
 
