@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import re
+import traceback
 import warnings
 from typing import Any
 
@@ -13,6 +15,7 @@ _QUERY = re.compile(
     r"""(\b(?:https?://[^\s?'"]*|[a-z][a-z0-9+.-]*://[^\s?'"]*(?=\?[^\s'"]*=)))\?[^\s'"]+""", re.IGNORECASE
 )
 _USER_INFO = re.compile(r"(://)[^/\s@:]*:[^/\s]*@|(https?://)[^/\s]*@")
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
 
 
 def redact(text: str) -> str:
@@ -116,3 +119,22 @@ class Once:
     def warn(self, topic: object, message: str) -> None:
         if self.first(topic):
             warn(message)
+
+
+def _came_from_an_import(error: BaseException) -> bool:
+    """A wrong build of torchcodec or torch raises RuntimeError or OSError, from the body of one of its modules."""
+    return any(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether a library is missing or cannot be loaded, or memory, disk space or file handles have run out."""
+    is_exhausted = isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES
+    return isinstance(error, ImportError | MemoryError) or is_exhausted or _came_from_an_import(error)
+
+
+def raise_if_machine_fault(error: Exception) -> None:
+    """For the handler around a decoder. A library that cannot be loaded always gives an ImportError."""
+    if _came_from_an_import(error) and not isinstance(error, ImportError | MemoryError):
+        raise ImportError(f"A library that decodes these records cannot be loaded: {error}") from error
+    if is_machine_fault(error):
+        raise error

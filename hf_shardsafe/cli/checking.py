@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hf_shardsafe.decode.base import Decode
-from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.media import play_to_the_end
-from hf_shardsafe.errors import ShardError, ShardSafeError
+from hf_shardsafe.errors import ShardError, ShardSafeError, raise_if_machine_fault
 from hf_shardsafe.formats.base import Record
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -14,15 +16,14 @@ from typing import Any, cast
 from yaml import YAMLError
 
 from hf_shardsafe.cli import Report, publishing
-from hf_shardsafe.cli.card import file_key, header_of, read_card, with_dataset_info
-from hf_shardsafe.cli.publishing import Content, HubRepo
-from hf_shardsafe.cli.ranks import launched_ranks
+from hf_shardsafe.cli.publishing import Content, HubRepo, file_key, header_of, read_card, with_dataset_info
 from hf_shardsafe.cli.source import all_shards, hub_repo, open_builder, root_of, storage_for
 from hf_shardsafe.decode.tar_rows import DecodeTar
 from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
 from hf_shardsafe.formats.base import ParseOptions, Record, no_field
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.hf.registration import BUILDERS
+from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.hub import parse_hub
@@ -36,6 +37,36 @@ from hf_shardsafe.tables.table_files import table_files
 from hf_shardsafe.views.markup import count_text
 
 _SURVEYED_RECORDS = 100
+
+
+@contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """Python handles no signal while torch waits for other ranks, so leave Ctrl-C to the system meanwhile."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@contextmanager
+def _launched_ranks(seconds: float) -> Iterator[tuple[int, SharedScan | None]]:
+    """This process's rank, and the way to share the scan if a launcher started several."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "MASTER_ADDR" not in os.environ:
+        yield 0, None
+        return
+    from datetime import timedelta
+
+    import torch.distributed as dist
+
+    from hf_shardsafe.distributed import job
+
+    with _ended_by_ctrl_c():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
+    yield dist.get_rank(), job.SharedWork.of_this_job(seconds)
+    with _ended_by_ctrl_c():
+        dist.barrier()  # rank 0 may hold the store
+    dist.destroy_process_group()
 
 
 @dataclass
@@ -195,7 +226,7 @@ def run(arguments: Namespace) -> Report:
         indexer = Indexer(session, storage, lister, shards, BUILDERS[kind].FORMAT, parsing, _output_place(arguments))
         if not key_split_is_explicit:
             indexer.keep_key_split()
-        with launched_ranks(storage.limits.wait_seconds) as (rank, exchange):
+        with _launched_ranks(storage.limits.wait_seconds) as (rank, exchange):
             scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
         if rank:
             return Report({}, [])

@@ -11,9 +11,8 @@ from pathlib import Path
 import datasets
 
 from hf_shardsafe.cli import Report
-from hf_shardsafe.cli.card import header_of, read_card, with_entry
-from hf_shardsafe.cli.output import described, output_folder, summary
-from hf_shardsafe.cli.publishing import Content, HubRepo
+from hf_shardsafe.cli.publishing import Content, HubRepo, header_of, read_card, with_entry
+from hf_shardsafe.cli.source import described, output_folder, summary
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.hf.builder.options import cache_folder

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import sqlite3
+import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.checking import RecordChecker
-from hf_shardsafe.cli.output import described, output_folder, summary
-from hf_shardsafe.cli.source import chosen_splits, open_builder, unexpected
-from hf_shardsafe.cli.unsorted import gathered
+from hf_shardsafe.cli.source import chosen_splits, described, open_builder, output_folder, summary, unexpected
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError, warn
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
@@ -22,6 +26,38 @@ from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.writing.members import leaves_the_folder
 from hf_shardsafe.writing.output import MergedRecordsError
+
+_CREATE = "CREATE TABLE members (key BLOB, field BLOB, offset INT, start INT, size INT, PRIMARY KEY (key, field))"
+_INSERT = "INSERT INTO members VALUES (?, ?, ?, ?, ?)"
+_BY_FIRST_MEMBER = "SELECT * FROM members ORDER BY min(rowid) OVER (PARTITION BY key), rowid"
+
+
+def _gathered(pieces: Iterable[Record], scratch: Path, on_duplicate: Callable[[ShardError], None]) -> Iterator[Record]:
+    """One shard's whole records, each where its first member was. Members wait on disk, not in memory."""
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        closing(sqlite3.connect(f"{folder}/members")) as database,
+        open(f"{folder}/bytes", "w+b") as store,
+    ):
+        database.row_factory = sqlite3.Row
+        database.execute(_CREATE)
+        for piece in pieces:
+            for name, data in zip(piece.fields, piece.payloads, strict=True):
+                # Names need not be UTF-8, so they are kept as bytes.
+                member = os.fsencode(piece.key), os.fsencode(name), piece.offset, store.tell(), len(data)
+                try:
+                    database.execute(_INSERT, member)
+                except sqlite3.IntegrityError:
+                    cause = f"duplicate member {piece.key}.{name}. --on-error skip keeps the first."
+                    on_duplicate(ShardError(cause, shard=piece.shard.url, key=piece.key, offset=piece.offset))
+                store.write(data)
+        for key, group in groupby(database.execute(_BY_FIRST_MEMBER), itemgetter("key")):
+            members, payloads = list(group), []
+            for row in members:
+                store.seek(row["start"])
+                payloads.append(store.read(row["size"]))
+            fields = tuple(os.fsdecode(row["field"]) for row in members)
+            yield Record(os.fsdecode(key), fields, payloads, members[0]["offset"], piece.shard)
 
 
 @dataclass
@@ -55,7 +91,7 @@ class _Input:
         try:
             self.catalog.entry(context.session, number)
         except MisalignedError:
-            return gathered(self._stored(context, number), self.scratch, self._skip)
+            return _gathered(self._stored(context, number), self.scratch, self._skip)
         return self._stored(context, number)
 
     def records(self, split: str) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""What SOURCE means."""
+"""What the SOURCE and the OUTPUT of a command mean."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ import datasets
 from datasets.exceptions import DataFilesNotFoundError
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact, warn
+from hf_shardsafe.formats.base import Format
 from hf_shardsafe.formats.tar.layout import Finding
 from hf_shardsafe.hf.builder.base import ShardBuilder
 from hf_shardsafe.hf.builder.options import cache_folder
@@ -21,6 +23,9 @@ from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
+from hf_shardsafe.views.markup import count_text
+from hf_shardsafe.writing.output import OutputFolder, Written
+from hf_shardsafe.writing.spool import ShardSizing
 
 
 def hub_repo(source: str) -> str | None:
@@ -129,3 +134,25 @@ def chosen_splits(builder: ShardBuilder, arguments: Namespace) -> dict[str, list
     if arguments.split not in splits:
         raise ShardSafeError(f"There is no split '{arguments.split}'. The splits are {list(splits)}.")
     return {arguments.split: splits[arguments.split]}
+
+
+def output_folder(arguments: Namespace, shard_format: Format, storage: StorageConfig) -> OutputFolder:
+    if arguments.shards and arguments.shard_size:
+        warn(f"--shard-size is ignored, since --shards {arguments.shards} decides the size. Pass only one of them.")
+    sizing = ShardSizing(shards=arguments.shards) if arguments.shards else ShardSizing(shard_size=arguments.shard_size)
+    output = OutputFolder(arguments.output, shard_format, storage, sizing, overwrite=arguments.overwrite)
+    if os.path.isdir(arguments.source) and output.path.is_relative_to(Path(arguments.source).resolve()):
+        raise ShardSafeError(
+            "OUTPUT lies inside SOURCE, which would then hold every record twice. Choose another place."
+        )
+    return output
+
+
+def described(written: Written) -> dict[str, object]:
+    return {"output": written.folder, "shards": len(written.shards), "records": written.records}
+
+
+def summary(written: Written) -> str:
+    records, shards = count_text(sum(written.records.values()), "record"), count_text(len(written.shards), "shard")
+    by_split = ", ".join(f"{split} {count:,}" for split, count in written.records.items())
+    return f"wrote {records} in {shards} to {written.folder} ({by_split})"

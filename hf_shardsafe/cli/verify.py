@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_128_digest
 
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.checking import RecordChecker
-from hf_shardsafe.cli.repeats import Repeats, Sightings, places_text
 from hf_shardsafe.cli.source import chosen_splits, open_builder, unexpected
 from hf_shardsafe.decode.base import Decode
+from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION
+from hf_shardsafe.decode.members import content_type
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
 from hf_shardsafe.formats.base import CorruptRecord, Record
 from hf_shardsafe.formats.tar.layout import Finding, LayoutSurvey
@@ -30,10 +34,69 @@ from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.tables.small_fields import key_array
 from hf_shardsafe.views.markup import count_text
 
 _REINDEX = "Run `hf-shardsafe index --force`."
 _EXAMPLES = 5
+
+
+@dataclass
+class _Sightings:
+    """What is seen in one shard. `tables` packs it, at about 20 bytes a key."""
+
+    hashes_media: bool
+    keys: list[str] = field(default_factory=list)
+    members: list[str] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+
+    def add(self, record: Record) -> None:
+        self.keys.append(record.key)
+        for name, data in zip(record.fields, record.payloads, strict=True) if self.hashes_media else ():
+            if content_type(name)[0] in MEDIA_BY_EXTENSION:
+                self.members.append(f"{record.key}.{name}")
+                self.hashes.append(xxh3_128_digest(data))
+
+    def tables(self) -> tuple[pa.Table, pa.Table]:
+        """The keys and the media. Each has a `name` to show, and a `value` that may repeat."""
+        keys, members = key_array(self.keys).cast(pa.large_string()), key_array(self.members).cast(pa.large_string())
+        hashes = pa.array(self.hashes, pa.binary(16))
+        return pa.table({"name": keys, "value": keys}), pa.table({"name": members, "value": hashes})
+
+
+@dataclass
+class _Repeats:
+    """Groups the equal values of many shards' tables."""
+
+    urls: list[str] = field(default_factory=list)
+    tables: list[pa.Table] = field(default_factory=list)
+
+    def add(self, url: str, table: pa.Table) -> None:
+        self.urls.append(redact(url))
+        self.tables.append(table)
+
+    def groups(self) -> tuple[int, Iterator[list[dict[str, str]]]]:
+        """How many values repeat, and for each the `name` and the `shard` of every place that has it."""
+        if not sum(map(len, self.tables)):
+            return 0, iter(())
+        table = pa.concat_tables(self.tables)
+        codes = np.concatenate([chunk.indices for chunk in pc.dictionary_encode(table["value"]).chunks])
+        counts = np.bincount(codes)
+        rows = np.flatnonzero(counts[codes] > 1)
+        rows = rows[codes[rows].argsort(kind="stable")]
+        sizes = counts[counts > 1]
+        shard_ends = np.cumsum(list(map(len, self.tables)))
+
+        def place(row: int) -> dict[str, str]:
+            return {"name": table["name"][row].as_py(), "shard": self.urls[shard_ends.searchsorted(row, "right")]}
+
+        spans = zip(sizes.cumsum() - sizes, sizes.cumsum(), strict=True)
+        return len(sizes), (list(map(place, rows[start:stop].tolist())) for start, stop in spans)
+
+
+def _places_text(group: Sequence[dict[str, str]]) -> str:
+    shown = ", ".join(f"'{place['name']}' in {place['shard']}" for place in group[:3])
+    return shown + (f" and {len(group) - 3:,} more" if len(group) > 3 else "")
 
 
 class _Place(NamedTuple):
@@ -63,7 +126,7 @@ class _ShardChecker:
     def __call__(self, number: int) -> _ShardResult:
         catalog, shard = self.catalog, self.catalog.shards[number]
         checker = RecordChecker(self.decode)
-        survey, sightings = LayoutSurvey(catalog.parsing.key_split), Sightings(self.hashes_media)
+        survey, sightings = LayoutSurvey(catalog.parsing.key_split), _Sightings(self.hashes_media)
         problems: list[ShardError] = []
         first_fields: dict[str, frozenset[str]] = {}
         places: list[_Place] = []
@@ -134,12 +197,12 @@ class _Totals:
     problems: list[ShardError] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)
-    keys_by_split: dict[str, Repeats] = field(default_factory=dict)
+    keys_by_split: dict[str, _Repeats] = field(default_factory=dict)
     #: Over all splits, since a test picture among the training ones matters most.
-    media: Repeats = field(default_factory=Repeats)
+    media: _Repeats = field(default_factory=_Repeats)
 
     def add_split(self, split: str, catalog: Catalog, results: Iterable[_ShardResult]) -> None:
-        survey, keys = LayoutSurvey(catalog.parsing.key_split), Repeats()
+        survey, keys = LayoutSurvey(catalog.parsing.key_split), _Repeats()
         for shard, result in zip(catalog.shards, results, strict=True):
             self.shards += 1
             self.records += result.records
@@ -164,13 +227,13 @@ class _Totals:
             if examples := list(islice(groups, _EXAMPLES)):
                 data.setdefault("repeated_keys", {})[split] = {"count": count, "examples": examples}
                 lines.append(
-                    f"note: keys repeat in the split {split}, {count:,} in all, such as {places_text(examples[0])}. "
+                    f"note: keys repeat in the split {split}, {count:,} in all, such as {_places_text(examples[0])}. "
                     "`subset` and `join` then need __url__ too; `repack --prefix-keys` makes them unique."
                 )
         if with_media:
             count, groups = self.media.groups()
             identical = data["identical_media"] = list(groups)
-            lines += [f"identical: {places_text(group)}" for group in identical]
+            lines += [f"identical: {_places_text(group)}" for group in identical]
             lines.append(f"note: {count_text(count, 'group')} of identical media")
         records, shards = count_text(self.records, "record"), count_text(self.shards, "shard")
         lines.append(f"{records} in {shards}: {count_text(len(problems), 'problem')}")

@@ -15,11 +15,10 @@ from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.decode.base import Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError
 from hf_shardsafe.decode.convert import converter
-from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import checked_for_table
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardError, raise_if_machine_fault
 from hf_shardsafe.formats.base import Record, no_field
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tfrecord.example import parse_example

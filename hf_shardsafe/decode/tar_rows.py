@@ -13,9 +13,7 @@ from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode, RowMaker
 from hf_shardsafe.decode.conform import MisfitError, has_unknown_keys
-from hf_shardsafe.decode.convert import as_lists, converter
-from hf_shardsafe.decode.declared import SCALAR_DECODERS, decoder_for
-from hf_shardsafe.decode.faults import raise_if_machine_fault
+from hf_shardsafe.decode.convert import SCALAR_DECODERS, as_lists, converter, decoder_for
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.lazy import LazyRow, Pending
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION, checked_for_table
@@ -29,7 +27,7 @@ from hf_shardsafe.decode.members import (
     guarded,
     load_npy,
 )
-from hf_shardsafe.errors import ShardError, warn
+from hf_shardsafe.errors import ShardError, raise_if_machine_fault, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tar.layout import stray_record

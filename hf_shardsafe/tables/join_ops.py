@@ -14,10 +14,9 @@ import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
-from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.lazy import LazyRow, Pending, lazy_like, stored_values
 from hf_shardsafe.decode.media import MediaCodec
-from hf_shardsafe.errors import ShardSafeError, printable
+from hf_shardsafe.errors import ShardSafeError, printable, raise_if_machine_fault
 from hf_shardsafe.hf.transforms.decoders import DecodesValues, Target, decoders_in, retargeted
 from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows, decoding_for
 from hf_shardsafe.pipeline.map import Map, RowOp

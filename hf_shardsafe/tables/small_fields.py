@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
-from hf_shardsafe.decode.declared import SCALAR_DECODERS, decoder_for
+from hf_shardsafe.decode.convert import SCALAR_DECODERS, decoder_for
 from hf_shardsafe.decode.inference import Shape
 from hf_shardsafe.decode.members import DECODERS, content_type, load_json
 from hf_shardsafe.decode.tar_rows import DecodeTar, column_of

@@ -22,11 +22,10 @@ import numpy as np
 from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
-from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.inference import Shape, merge, shape_of
 from hf_shardsafe.decode.members import DECODERS, content_type, guarded
 from hf_shardsafe.decode.tar_rows import column_of
-from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable, warn
+from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable, raise_if_machine_fault, warn
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.limits import Limits

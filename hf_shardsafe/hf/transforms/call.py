@@ -10,10 +10,9 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from hf_shardsafe.decode.aliases import Convert, Row
-from hf_shardsafe.decode.faults import is_machine_fault
 from hf_shardsafe.decode.lazy import LazyRow, Pending, skippable_cause, stored_values
 from hf_shardsafe.decode.output_format import OutputFormat
-from hf_shardsafe.errors import ShardError, ShardSafeError, printable, redact
+from hf_shardsafe.errors import ShardError, ShardSafeError, is_machine_fault, printable, redact
 from hf_shardsafe.hf.transforms.seeds import SeededGenerators, Seeds, namesakes_among, origin_or_content
 from hf_shardsafe.pipeline.node import Node, work_of
 from hf_shardsafe.pipeline.origin import origin_of, plain_copy, row_like

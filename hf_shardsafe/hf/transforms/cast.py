@@ -15,12 +15,11 @@ from hf_shardsafe.decode.aliases import Convert, Feature, Features, Row
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.conform import MisfitError
 from hf_shardsafe.decode.convert import as_lists, converter
-from hf_shardsafe.decode.faults import raise_if_machine_fault
 from hf_shardsafe.decode.images import stored_bytes
 from hf_shardsafe.decode.lazy import Pending, lazy_like, resolved, stored_values
 from hf_shardsafe.decode.media import MediaCodec, StoredMedia
 from hf_shardsafe.decode.tables import misfit
-from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.errors import ShardSafeError, raise_if_machine_fault
 from hf_shardsafe.hf.transforms.late_decoding import Columns, Needs, TakesLazyRows
 from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import Origin, origin_of, row_like
