@@ -19,8 +19,7 @@ from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views import costs, markup
-from hf_shardsafe.views.encoded import with_encoded_images
-from hf_shardsafe.views.rows import RECORD_ERRORS, Shown, rows_html, rows_to_show
+from hf_shardsafe.views.rows import RECORD_ERRORS, Shown, rows_html, rows_to_show, with_encoded_images
 
 _RECORDS = 6
 _FEWEST_LOOKED_AT = 2 * _RECORDS

@@ -1,4 +1,4 @@
-"""Reading the rows of a streaming dataset by position."""
+"""Reading the rows of a streaming dataset by position or by key."""
 
 from __future__ import annotations
 
@@ -9,19 +9,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from hf_shardsafe.errors import ShardSafeError
+import numpy as np
+
+from hf_shardsafe.errors import ShardSafeError, printable, redact
+from hf_shardsafe.formats.base import Record
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
+from hf_shardsafe.index.offsets import Offsets
+from hf_shardsafe.pipeline.concat import Concat
 from hf_shardsafe.pipeline.indexed import by_index
+from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.shuffle import Shuffle
 from hf_shardsafe.pipeline.source import is_cut_by_bytes
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import in_turn
+from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.views import keys
 from hf_shardsafe.views.costs import INDEX_COMMAND
-from hf_shardsafe.views.encoded import with_encoded_images
+from hf_shardsafe.views.rows import with_encoded_images
 from hf_shardsafe.views.sampling import Sample, draw_sample
 from hf_shardsafe.views.unindexed import Unindexed
 
@@ -86,10 +94,10 @@ class RandomAccess:
             yield from in_turn((by_index(node).open(context, WHOLE, at, at + 1) for at in positions), _FETCHES_AHEAD)
 
     def find(self, key: str) -> Row | None:
-        stored = keys.in_stored_order(self.session, self.node)
+        stored = _in_stored_order(self.session, self.node)
         by_index(stored).length(self.session)
         context = Context(self.session, lane_records=1)
-        position = keys.position_of(context, stored, key)
+        position = _position_of(context, stored, key)
         row: Row | None = next(by_index(stored).open(context, WHOLE, position, position + 1))
         return row
 
@@ -112,3 +120,56 @@ def _not_browsable(node: Node) -> ShardSafeError:
     if is_cut_by_bytes(node):
         fix += f" To browse a repeat, or several datasets as one, run {INDEX_COMMAND}."
     return ShardSafeError(f"browse needs rows that can be counted. {fix}")
+
+
+def _in_stored_order(session: Session, node: Node) -> Node:
+    """The whole dataset with no shuffle, and with offsets for every record."""
+
+    def plain(step: Node) -> Node:
+        if isinstance(step, Unindexed):
+            if step.holds_every_record and step.counted is not None:
+                step.scan(session, "looking up a key")
+                return step.counted
+            step = step.records
+        return step.child if isinstance(step, Shuffle) else step
+
+    stored = node.map_tree(plain)
+    if not all(isinstance(step, IndexedShards | Concat | Map) for step in stored.walk()):
+        raise ShardSafeError("Keys are looked up in the whole dataset. Call browse before take, skip or a split.")
+    return stored
+
+
+def _position_of(context: Context, stored: Node, key: str) -> int:
+    """The position of the one record that has this key. A shard that is named twice counts once."""
+    places: dict[tuple[str, int], int] = {}
+    for position, record in _records_with(context, stored, key):
+        places.setdefault((record.shard.url, record.offset), position)
+        if len(places) > 1:
+            (one, _), (other, _) = places
+            rows = " and ".join(map(str, places.values()))
+            cause = f"The key {key[:200]!r} is in {one} and in {other}, as the rows {rows} of the stored order."
+            raise ShardSafeError(printable(redact(f"{cause} Look it up by position, or browse one shard.")))
+    if not places:
+        raise KeyError(key)
+    return next(iter(places.values()))
+
+
+def _records_with(context: Context, stored: Node, key: str) -> Iterator[tuple[int, Record]]:
+    """The records with this key, and their positions. The index holds only checksums of keys, so each is read."""
+    first = 0
+    for source in (step for step in stored.walk() if isinstance(step, IndexedShards)):
+        for position in _with_checksum(context.session, source, checksum_key(key)):
+            record = next(source.open(context, WHOLE, position, position + 1))
+            if isinstance(record, Record) and record.key == key:
+                yield first + position, record
+        first += source.length(context.session)
+
+
+def _with_checksum(session: Session, source: IndexedShards, checksum: int) -> Iterator[int]:
+    catalog, first = source.catalog, 0
+    for shard, count in enumerate(catalog.counts(session).tolist()):
+        entry = catalog.entry(session, shard)
+        for page in range(len(entry.page_ends) if entry.has_key_checksums else 0):
+            matches = np.flatnonzero(Offsets(catalog, session).page(shard, page).key_checksums == checksum)
+            yield from source.indexes_of(first + page * PAGE_RECORDS + matches).tolist()
+        first += count
