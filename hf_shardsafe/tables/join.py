@@ -25,10 +25,10 @@ from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.tables.inputs import InputTable, input_table
 from hf_shardsafe.tables.join_ops import JoinShards, JoinTable, clash
-from hf_shardsafe.tables.keys import keys_of
-from hf_shardsafe.tables.matching import Match, Records, distinct_urls
-from hf_shardsafe.tables.prepared import Prepared, release_memory
+from hf_shardsafe.tables.matching.prepared import Prepared, release_memory
+from hf_shardsafe.tables.matching.records import Match, Records, distinct_urls
 from hf_shardsafe.tables.row_store import stored_schema, write_pages, write_slots
+from hf_shardsafe.tables.shard_rows import keys_of
 from hf_shardsafe.tables.sources import Leaf, check_narrowable, leaves, narrowed
 from hf_shardsafe.tables.values import with_exact_json
 

@@ -24,7 +24,7 @@ from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.indexed_shards import IndexedShards
-from hf_shardsafe.tables.matching import NO_ROW
+from hf_shardsafe.tables.matching.records import NO_ROW
 from hf_shardsafe.tables.row_store import Slots, open_pages, open_slots
 from hf_shardsafe.tables.small_fields import table_key
 

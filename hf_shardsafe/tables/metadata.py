@@ -23,9 +23,8 @@ from hf_shardsafe.pipeline.filter import judges_each_row
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.tables.cache import cached_folder
-from hf_shardsafe.tables.keys import remember_keys
 from hf_shardsafe.tables.published import Rows
-from hf_shardsafe.tables.shard_rows import ShardSet, shard_rows
+from hf_shardsafe.tables.shard_rows import ShardSet, remember_keys, shard_rows
 from hf_shardsafe.tables.small_fields import SIZE_SUFFIX, SOUND, Piece
 from hf_shardsafe.tables.sources import Leaf, leaves
 from hf_shardsafe.tables.values import common_columns, feature_of, from_array, reshaped, with_exact_json, with_features

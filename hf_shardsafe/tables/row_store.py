@@ -26,7 +26,7 @@ from xxhash import xxh3_128_digest
 
 from hf_shardsafe.errors import MissingFileError
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.tables.spellings import Strings
+from hf_shardsafe.tables.matching.spellings import Strings
 
 _SLOT = struct.Struct("<8sq")
 _EDGES = struct.Struct("<qq")

@@ -15,7 +15,7 @@ from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.tables.inputs import input_table
-from hf_shardsafe.tables.prepared import Prepared, release_memory
+from hf_shardsafe.tables.matching.prepared import Prepared, release_memory
 from hf_shardsafe.tables.small_fields import key_array
 from hf_shardsafe.tables.sources import check_narrowable, leaves, narrowed
 from hf_shardsafe.tables.text_files import as_utf8

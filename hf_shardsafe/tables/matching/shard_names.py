@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.storage.hub import parse_hub
-from hf_shardsafe.tables.spellings import Strings
+from hf_shardsafe.tables.matching.spellings import Strings
 
 #: In place of a shard's number: the row does not tell, or it names a shard that the dataset does not have.
 UNTOLD, FOREIGN = -1, -2

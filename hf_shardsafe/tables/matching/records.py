@@ -1,4 +1,4 @@
-"""Finding the record that each row of a table names."""
+"""The records of a dataset, and the row of a table that names each."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS
 from hf_shardsafe.errors import ShardSafeError, printable, redact
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.tables.keys import keys_of
-from hf_shardsafe.tables.shard_names import FOREIGN, UNTOLD, ShardNames
-from hf_shardsafe.tables.shard_rows import ShardSet
-from hf_shardsafe.tables.spellings import UNKNOWN, Spellings, Strings
+from hf_shardsafe.tables.matching.shard_names import FOREIGN, UNTOLD, ShardNames
+from hf_shardsafe.tables.matching.spellings import UNKNOWN, Spellings, Strings
+from hf_shardsafe.tables.shard_rows import ShardSet, keys_of
 
 NO_ROW = -1
 _EXAMPLES = 3

@@ -14,9 +14,9 @@ from hf_shardsafe.errors import ShardSafeError, printable, warn
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.tables.cache import cached_folder
 from hf_shardsafe.tables.inputs import InputTable
-from hf_shardsafe.tables.matching import NO_ROW, Match, Named, Records, fields_of, match
+from hf_shardsafe.tables.matching.records import NO_ROW, Match, Named, Records, fields_of, match
+from hf_shardsafe.tables.matching.spellings import as_strings
 from hf_shardsafe.tables.sources import Leaf
-from hf_shardsafe.tables.spellings import as_strings
 
 
 def release_memory() -> None:
