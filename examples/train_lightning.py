@@ -1,6 +1,6 @@
 """torchrun --nproc-per-node 4 train_lightning.py SHARDS OUTPUT [CHECKPOINT]
 
-Lightning saves the loader's state in its checkpoints, and restores it.
+Each checkpoint holds the loader's position, and resumes there on any number of ranks.
 """
 
 import os

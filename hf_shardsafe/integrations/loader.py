@@ -17,8 +17,9 @@ from hf_shardsafe.distributed.job import checked_split
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.integrations.assignment import RankAssignment
-from hf_shardsafe.integrations.hooks import callers
+from hf_shardsafe.integrations.lightning.callback import is_evaluating
 from hf_shardsafe.integrations.workers import TorchWorkers
+from hf_shardsafe.loading.bookmarks import Trail
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
 from hf_shardsafe.loading.fixed_epochs import FixedEpochs
 from hf_shardsafe.loading.state import State
@@ -78,9 +79,13 @@ class DataLoader(data.DataLoader[Any]):
         explicit = None if rank is None or world_size is None else checked_split(rank, world_size)
         self._assignment = RankAssignment(spec, explicit, group)
         self._workers = TorchWorkers(spec.output_format)
-        self._global_order, self._dataset_epoch = global_order, dataset.epoch
-        self._epochs = Epochs(self._assignment, self._workers, self._options(), dataset.epoch)
-        self._fixed = FixedEpochs(self._epochs, steps_per_epoch, dataset.epoch) if steps_per_epoch else None
+        # Under these names, Lightning finds the arguments when it makes a loader again in order to predict.
+        self.rank, self.world_size, self.group = rank, world_size, group
+        self.global_order, self.steps_per_epoch = global_order, steps_per_epoch
+        self._dataset_epoch = dataset.epoch
+        self._passes = Epochs(self._assignment, self._workers, self._options(), dataset.epoch)
+        self._epochs = FixedEpochs(self._passes, steps_per_epoch, dataset.epoch) if steps_per_epoch else self._passes
+        self._trail = Trail()
         self._running: Callable[[], Generator[Any, None, None] | None] = type(None)
 
     def __getstate__(self) -> dict[str, object]:
@@ -90,9 +95,9 @@ class DataLoader(data.DataLoader[Any]):
     def _is_accelerate_prepared(self) -> bool:
         """`Accelerator.prepare` asks this, and then makes a plain loader of the same dataset."""
         in_use = {
-            "steps_per_epoch": self._fixed,
-            "global_order": self._global_order,
-            "loaded state": self._epochs.is_resuming,
+            "steps_per_epoch": self.steps_per_epoch,
+            "global_order": self.global_order,
+            "loaded state": self._passes.is_resuming,
         }
         if lost := [name for name, value in in_use.items() if value]:
             warn(
@@ -102,12 +107,12 @@ class DataLoader(data.DataLoader[Any]):
         return False
 
     def _options(self) -> LoaderOptions:
-        return LoaderOptions(self.num_workers or 1, self.batch_size or 1, self.drop_last, self._global_order)
+        return LoaderOptions(self.num_workers or 1, self.batch_size or 1, self.drop_last, self.global_order)
 
     def _catch_up(self) -> None:
-        """With what has been changed from outside: Lightning sets `worker_init_fn`, and users call `ds.set_epoch`."""
+        """Take in what was changed from outside: Lightning sets `worker_init_fn`, and users call `ds.set_epoch`."""
         self._workers.configure(self)
-        self._epochs.options = self._options()
+        self._passes.options = self._options()
         dataset: Any = self.dataset
         if dataset.epoch != self._dataset_epoch:
             self._dataset_epoch = dataset.epoch
@@ -116,7 +121,7 @@ class DataLoader(data.DataLoader[Any]):
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank. Raises TypeError where they are agreed at run time."""
         self._catch_up()
-        steps = self._fixed.steps if self._fixed else self._epochs.steps()
+        steps = self._epochs.steps()
         if steps is None:
             raise TypeError(
                 "This loader's steps are agreed at run time, because the dataset's length is not known ahead. "
@@ -131,7 +136,7 @@ class DataLoader(data.DataLoader[Any]):
     def epoch(self) -> int:
         """The epoch that the next iteration delivers, as in `while loader.epoch < 10: ...`."""
         self._catch_up()
-        return self._fixed.epoch if self._fixed else self._epochs.next_start().epoch
+        return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and with it the order of a shuffle. From then on, it no longer advances by itself.
@@ -144,7 +149,7 @@ class DataLoader(data.DataLoader[Any]):
             ...     loader.set_epoch(epoch)
             ...     train(loader)
         """
-        (self._fixed or self._epochs).set_epoch(epoch)
+        self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> State:
         """The position after the batches handed out so far, as JSON. Rank 0 can get and save it alone.
@@ -152,11 +157,8 @@ class DataLoader(data.DataLoader[Any]):
         Example:
             >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
         """
-        epochs = self._epochs
-        if self._fixed:
-            return epochs.state_dict(self._fixed.counted(epochs.progress))
-        one_is_unused = epochs.order == "agreed" and callers.lightning_is_calling()
-        return epochs.state_dict(epochs.before_last_batch if one_is_unused else epochs.progress)
+        bookmark = self._trail.looked_back_at or self._epochs.bookmark()
+        return self._passes.state_dict(bookmark.progress)
 
     def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
         """Continue from a saved position by seeking, on any world size, worker count and batch size.
@@ -170,11 +172,7 @@ class DataLoader(data.DataLoader[Any]):
         """
         self._catch_up()
         self._stop_running()
-        if self._fixed:
-            self._fixed.stop()
         self._epochs.load_state_dict(state_dict)
-        if self._fixed:
-            self._fixed.loaded()
 
     def _stop_running(self) -> None:
         if running := self._running():
@@ -182,18 +180,13 @@ class DataLoader(data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._stop_running()
-        epochs = self._epochs
-        if not self._fixed and epochs.is_resuming and epochs.order != "agreed" and callers.lightning_is_calling():
-            # After a resume on more ranks its count ends the epoch early. The rest opens its next one.
-            epochs.hold_position()
-        self._running = ref(running := self._batches())
+        self._catch_up()
+        if isinstance(self._epochs, FixedEpochs) and self._assignment.is_outdated:
+            self._epochs.regroup(was_alone=self._assignment.latest.channel is None)
+        self._running = ref(running := self._trail.iteration(self._epochs, self._batches))
         return running
 
     def _batches(self) -> Generator[Any, None, None]:
         self._catch_up()
-        if self._fixed and self._assignment.is_outdated:
-            self._fixed.regroup(was_alone=self._assignment.latest.channel is None)
-        if self._fixed:
-            yield from self._fixed.batches()
-        else:  # a validation that is limited to its first batches means to get the same ones again
-            yield from self._epochs.batches(notice_replays=torch.is_grad_enabled())
+        # A validation that is limited to its first batches means to get the same ones again.
+        yield from self._epochs.batches(notice_replays=torch.is_grad_enabled(), evaluating=is_evaluating())

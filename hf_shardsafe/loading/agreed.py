@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import JobError, Once, warn
 from hf_shardsafe.loading import state
-from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict
+from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict, copies_positions
 from hf_shardsafe.loading.planned import LoaderStep, Pass
 from hf_shardsafe.loading.progress import Progress, RankProgress
-from hf_shardsafe.loading.rebalancing import Referee, deal_out
+from hf_shardsafe.loading.rebalancing import PADDING_TOLERATED, Referee, deal_out
 from hf_shardsafe.loading.task import Delivery, Task, Workers
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.batch import MakesBatches
@@ -149,7 +151,12 @@ class _OwnBatches:
 
 
 class AgreedPass:
-    def __init__(self, workload: Workload, task: Task, barrier: Barrier, workers: Workers, once: Once) -> None:
+    def __init__(
+        self, workload: Workload, task: Task, barrier: Barrier, workers: Workers, once: Once, evaluating: bool
+    ) -> None:
+        # A repeated row counts twice in a metric, so an evaluation pads as late and as little as it can.
+        self._evaluating = evaluating
+        task = task._replace(padding_size=1 if evaluating and not task.topology.drop_last else task.topology.batch_size)
         self._workload, self._task, self._barrier = workload, task, barrier
         self._workers, self._once = workers, once
         self._me = workload.whole_split
@@ -177,6 +184,7 @@ class AgreedPass:
         topology, remainder, barrier = self._task.topology, self._workload.remainder, self._barrier
         step = progress.steps_taken
         obstacle = why_rows_stay(self._workload.node, progress)
+        last_steps: deque[Progress] = deque(maxlen=2)
         while True:
             delivery, report, verdict, progress = self._agree(context, own, progress, step, not obstacle)
             if verdict.outcome == "failed":
@@ -193,10 +201,12 @@ class AgreedPass:
             if verdict.exhausted and obstacle and verdict.exhausted < barrier.present:
                 self._mention_stuck(obstacle)
             if verdict.outcome == "end":
+                self._keep_positions(last_steps)
                 barrier.leave("finished")
                 self._log_ending(progress, verdict)
                 return progress.ended()
             if remainder == "keep" and delivery is None:
+                self._keep_positions(last_steps)
                 barrier.leave("exhausted")
                 warn(
                     f'Rank {self._me.rank} ends first, after {step} steps: remainder="keep" leaves ranks uneven.'
@@ -207,13 +217,21 @@ class AgreedPass:
             if remainder == "keep":
                 barrier.go_on_without(verdict.exhausted)
             elif verdict.exhausted:
-                details = details._replace(repeated=details.repeated + verdict.exhausted * topology.batch_size)
+                details = details._replace(repeated=details.repeated + verdict.exhausted * self._task.padding_size)
             batch = (delivery or own.next_padding()).batch
             before, done = progress.on(topology)
             history = (*before, Stage(topology, done + 1))
             progress = Progress(progress.epoch, False, history, details, partial(barrier.ranks_at, report))
             step += 1
+            last_steps.append(progress)
             yield LoaderStep(progress, batch)
+
+    def _keep_positions(self, steps: Iterable[Progress]) -> None:
+        """A framework that fetches ahead may still save these steps once the pass has ended, and its keys are gone."""
+        if copies_positions(self._me):
+            for progress in steps:
+                with suppress(JobError):  # a replica may be far behind
+                    progress.ranks()
 
     def _agree(
         self, context: Context, own: _OwnBatches, progress: Progress, step: int, may_move: bool
@@ -232,8 +250,9 @@ class AgreedPass:
                 remainder=self._workload.remainder,
                 may_move=may_move,
                 present=self._barrier.present,
-                rows_delivered=progress.rows_delivered,
-                rows_repeated=progress.details.repeated,
+                rows_to_spare=0
+                if self._evaluating
+                else PADDING_TOLERATED * progress.rows_delivered - progress.details.repeated,
                 earlier_rounds=rounds,
             )
             return referee.decide(exhausted, reports)

@@ -12,16 +12,17 @@ from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
+from hf_shardsafe.loading.bookmarks import Bookmark
 from hf_shardsafe.loading.planned import Pass, planned_pass
 from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.replays import ReplayWatch
 from hf_shardsafe.loading.restoring import restore
 from hf_shardsafe.loading.state import State
-from hf_shardsafe.loading.task import Order, Task, Workers
+from hf_shardsafe.loading.task import PLANS, Order, Task, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.plan.schedule import Schedule, Topology
+from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.storage.session import Session
 
 
@@ -54,15 +55,19 @@ class LoaderOptions:
     global_order: bool
 
 
+def _bookmark(progress: Progress) -> Bookmark:
+    return Bookmark(progress, progress.epoch + progress.finished, bool(progress.history) and not progress.finished)
+
+
 class Epochs:
     """A pass starts at the beginning of its epoch, or at a loaded position. The epoch advances when a pass ends."""
 
     def __init__(self, assignment: Assignment, workers: Workers, options: LoaderOptions, epoch: int) -> None:
         self._assignment, self._workers, self.options = assignment, workers, options
-        self.progress = self._previous = Progress(epoch)
+        self.progress = Progress(epoch)
         self._loaded: Progress | None = None
         self._version_1: Node | None = None
-        self._epoch_is_manual = False
+        self.is_set_by_user = False
         self._once, self._replays = Once(), ReplayWatch()
         self._channel: Channel | None = None
         self._passes = 0
@@ -88,54 +93,79 @@ class Epochs:
         return workload.with_split_lifted if self.order == "agreed" else workload
 
     def steps(self) -> int | None:
-        """Of a whole epoch. None where they are agreed at run time."""
+        """The steps of a whole epoch. None where they are agreed at run time."""
+        return self._steps_after(Progress())
+
+    def steps_left(self) -> int | None:
+        """The steps of the next pass, which are fewer after a resume."""
+        return self._steps_after(self.next_start())
+
+    def _steps_after(self, progress: Progress) -> int | None:
         if self.order == "agreed":
             return None
-        workload = self._assignment.prepared()
+        workload = self._for_epoch(self._assignment.prepared(), progress)
+        topology = self._topology(workload)
+        history, done = progress.on(topology)
         with Session() as session:
-            return Schedule(by_index(workload.node).length(session), self._topology(workload)).steps(
-                workload.split.rank
-            )
+            plan = PLANS[self.order](by_index(workload.node).length(session), history, topology)
+        return plan.schedule.steps(workload.split.rank) - done
 
     # Which epoch.
 
+    @property
+    def epoch(self) -> int:
+        return self.next_start().epoch
+
     def next_start(self) -> Progress:
-        if self.progress.finished and not self._epoch_is_manual:
+        if self.progress.finished and not self.is_set_by_user:
             return Progress(self.progress.epoch + 1)
         return self._loaded or Progress(self.progress.epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch_is_manual = True
+        self.is_set_by_user = True
         if self._loaded and self._loaded.epoch > epoch:
             warn(f"The loaded state is for epoch {self._loaded.epoch}, but set_epoch({epoch}) was called: not used.")
         if epoch != self.progress.epoch:
-            self.progress, self._loaded = Progress(int(epoch)), None
+            self.start_over(int(epoch))
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether a framework's next epoch should continue the data where its last one stopped."""
+        return self._assignment.latest.node.is_endless and not self.is_set_by_user
+
+    def begin_epoch(self, epoch: int) -> None:
+        """A framework has ended its epoch, perhaps before the pass did. An epoch that the user has set stays."""
+        if self.goes_on:
+            self.continue_from(self.progress)
+        elif not self.is_set_by_user:
+            self.start_over(epoch)
+
+    def start_over(self, epoch: int) -> None:
+        self.progress, self._loaded = Progress(epoch), None
 
     @property
     def is_resuming(self) -> bool:
         return self._loaded is not None
 
-    def hold_position(self) -> None:
-        """Make the next pass start where the last one has stopped."""
-        self._loaded = self.progress
-
     def continue_from(self, progress: Progress) -> None:
-        """Make the next pass start there, and not where the last one did."""
-        self.progress = self._previous = progress
+        """Make the next pass start at `progress`, and not where the last one did."""
+        self.progress = progress
         self._loaded = None if progress.finished else progress
 
     # Saving.
 
-    @property
-    def before_last_batch(self) -> Progress:
-        """For a framework that has fetched one batch more than it has used."""
-        is_in_epoch = not self.progress.finished and self._previous.epoch == self.progress.epoch
-        return self._previous if is_in_epoch else self.progress
+    def bookmark(self) -> Bookmark:
+        """The position after the batches that were handed out."""
+        return _bookmark(self.progress)
 
-    def copy_positions(self) -> None:
-        """For a pass that rests, and is not left: `state_dict()` must work even if the store ends meanwhile."""
+    def opening(self) -> Bookmark:
+        """The position that the next pass starts from."""
+        return _bookmark(self.next_start())
+
+    def keep_positions(self, progress: Progress) -> None:
+        """Copy the ranks' positions from the store, which only holds those of the last few steps."""
         if copies_positions(self._assignment.latest.whole_split):
-            self.progress.ranks()
+            progress.ranks()
 
     def state_dict(self, progress: Progress) -> State:
         node = self._for_epoch(self._assignment.latest, progress).node
@@ -150,13 +180,13 @@ class Epochs:
             check_can_continue(workload.node, progress, self._topology(workload), workload.whole_split)
         if seeds is not None:
             self._assignment.use_seeds(seeds)
-        self.progress = self._previous = self._loaded = progress
+        self.progress = self._loaded = progress
 
     # A pass.
 
-    def batches(self, *, notice_replays: bool = True) -> Generator[object, None, None]:
+    def batches(self, *, notice_replays: bool = True, evaluating: bool = False) -> Generator[object, None, None]:
         self._assignment.current(common_seeds=True)
-        self.progress = self._previous = start = self.next_start()
+        self.progress = start = self.next_start()
         self._loaded = start if start is self._loaded and not start.finished else None
         if start.finished:
             return
@@ -166,7 +196,7 @@ class Epochs:
         replays.beginning((order, start.history, workload.split), endless=workload.node.is_endless)
         taken = 0
         try:
-            with closing(self._pass(workload, start)) as steps:
+            with closing(self._pass(workload, start, evaluating)) as steps:
                 while True:
                     progress, batch = next(steps)
                     self._record(progress)
@@ -183,19 +213,20 @@ class Epochs:
             self._workers.rest()
 
     def _record(self, progress: Progress) -> None:
-        self._previous, self.progress = self.progress, progress
+        self.progress = progress
         if progress.finished:
             self._loaded = None
             self._replays.finished()
 
-    def _pass(self, workload: Workload, start: Progress) -> Pass:
+    def _pass(self, workload: Workload, start: Progress, evaluating: bool) -> Pass:
         topology = self._topology(workload)
         if not start.history and start.details.rules > 1 and self.order != "global":
             start = replace(start, details=Details(shuffled_for=topology.world_size))
         task = Task(self.order, start.epoch, start.details.shuffled_for, workload.split.rank, topology)
         if self.order != "agreed":
             return planned_pass(workload.node, task, start, self._workers, self._once)
-        return AgreedPass(workload, task, self._barrier(workload, start), self._workers, self._once).run(start)
+        barrier = self._barrier(workload, start)
+        return AgreedPass(workload, task, barrier, self._workers, self._once, evaluating).run(start)
 
     def _barrier(self, workload: Workload, start: Progress) -> Barrier:
         if workload.channel is None:

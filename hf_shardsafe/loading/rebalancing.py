@@ -14,7 +14,7 @@ from hf_shardsafe.plan.schedule import Remainder, Topology
 from hf_shardsafe.reader.context import Context
 
 #: Padding up to this part of the rows so far is cheaper than making every worker open new ranges.
-_PADDING_TOLERATED = 0.005
+PADDING_TOLERATED = 0.005
 
 
 def deal_out(
@@ -43,8 +43,8 @@ class Referee:
     remainder: Remainder
     may_move: bool
     present: int
-    rows_delivered: int
-    rows_repeated: int
+    #: How many rows padding may repeat before a new cut is worth its cost.
+    rows_to_spare: float
     #: How many ranks had no batch in each earlier round of this step.
     earlier_rounds: Sequence[int]
 
@@ -60,8 +60,7 @@ class Referee:
         return Decision(self._ending(reports, exhausted) if ends else Verdict("step", exhausted))
 
     def _padding_is_cheap(self, exhausted: int) -> bool:
-        repeated = self.rows_repeated + exhausted * self.topology.batch_size
-        return self.remainder == "pad" and repeated <= _PADDING_TOLERATED * self.rows_delivered
+        return self.remainder == "pad" and exhausted * self.topology.batch_size <= self.rows_to_spare
 
     def _rebalanced(self, reports: Mapping[int, StepReport]) -> dict[int, RankProgress] | None:
         positions = [position for report in reports.values() for position in report.progress.positions]

@@ -45,6 +45,7 @@ class Task(NamedTuple):
     positions: tuple[Position | None, ...] = ()
     padding: int | None = None
     pads_from: str = ""
+    padding_size: int = 0
     #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
     is_rest: bool = False
 
@@ -87,7 +88,7 @@ def read_task(node: Node, task: Task, process: int, present: Present) -> Iterato
         elif task.padding is None:
             yield from _streamed(node, context, task, worker, present)
         elif worker == 0:
-            size = task.topology.batch_size
+            size = task.padding_size
             rows = islice(_padding_rows(node, context, task), task.padding * size, None)
             yield from ((WorkerReport(worker, size), batch) for batch in chunked(present(rows), size))
 

@@ -92,14 +92,21 @@ def test_lightning_resumes_from_its_checkpoints(train):
         for step in (2, 3) if name == "counted" else (4,):
             assert runs[f"fixed-{name}{step}"] == [batches[step:] for batches in fixed], (name, step)
     assert_epochs(runs["peeked"], 2, 5)
-    assert all(batches[:3] == batches[3:] for batches in runs["limited"])
-    assert len(re.findall(r"warned limited This loop stops after . step.*steps_per_epoch=3", train.output)) == 3
+    assert [batches[:4] for batches in runs["limited"]] == runs["endless"]
     assert [len(batches) for batches in runs["endless"]] == [4] * 3
     assert len(set(flat(flat(runs["endless"])))) == 4 * 3 * 8
-    assert not re.findall(r"warned (endless|peeked) This loop", train.output)
+    assert not re.findall(r"warned \S+ This loop", train.output)
+    for stop in (2, 38, 71):
+        validated = runs[f"validated{stop}"]
+        assert len({len(batches) for batches in validated}) == 1
+        assert set(flat(flat(validated))) == set(range(stop))
+        assert len(flat(flat(validated))) < stop + 3
+    assert runs["accumulated3"] == runs["accumulated"]
+    assert [batches[4:] for batches in runs["accumulated-1"]] == [batches[4:] for batches in runs["accumulated"]]
     before = flat(flat(batches[:2] for batches in runs["counted"]))
     after = train(2, "lightning", "elastic")["elastic"]
     assert_epochs([batches[:4] for batches in after], 1, 4, EVERYTHING - set(before))
     assert_epochs([batches[4:] for batches in after], 1, 7)
     grown = train(5, "lightning", "elastic")["elastic"]
-    assert_epochs(grown, 1, 2, EVERYTHING - set(before), spare=5)
+    assert_epochs([batches[:2] for batches in grown], 1, 2, EVERYTHING - set(before), spare=5)
+    assert_epochs([batches[2:] for batches in grown], 1, 3, spare=5)

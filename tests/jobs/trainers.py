@@ -1,5 +1,6 @@
 """Runs the examples one after another in one job, since starting the ranks is what takes time."""
 
+import json
 import os
 import signal
 import sys
@@ -84,6 +85,7 @@ elif rest:
 else:
     import lightning
     import train_lightning
+    from support import lightning_runs
 
     import hf_shardsafe
 
@@ -118,5 +120,28 @@ else:
         run(f"fixed-{name}", train, f"{output}/fixed-{name}")
         for step in (2, 3) if name == "counted" else (4,):
             run(f"fixed-{name}{step}", train, f"{output}/again", f"{output}/fixed-{name}/step={step}.ckpt")
+
+    def numbers_below(stop):
+        dataset = hf_shardsafe.load_dataset(shards, split="train", streaming=True, columns=["cls"])
+        dataset = dataset.map(lambda row, index: {"cls": index}, with_indices=True).filter(
+            lambda row: row["cls"] < stop
+        )
+        return hf_shardsafe.DataLoader(dataset, batch_size=8, collate_fn=lightning_runs.labels)
+
+    def trace(name, batches):
+        for batch in batches:
+            stock_write(f"trace {name} {json.dumps([rank, batch])}\n")
+
+    for stop in (2, 38, 71):
+        model = lightning_runs.make_model(validation=partial(numbers_below, stop))
+        lightning_runs.make_trainer().validate(model, verbose=False)
+        trace(f"validated{stop}", [batch for _, batch in model.validated])
+
+    # From within the last of four steps that accumulate, and from within the epoch's last step.
+    saver, checkpoints = lightning_runs.saving_at(["on_before_backward"], f"{output}/within")
+    accumulating = partial(lightning_runs.fit, partial(numbers_below, 100), max_epochs=1, accumulate_grad_batches=4)
+    trace("accumulated", [batch for _, step in accumulating(callbacks=[saver]).steps for batch in step])
+    for number in (3, -1):
+        trace(f"accumulated{number}", [batch for _, step in accumulating(checkpoints[number]).steps for batch in step])
 
 digits.leave_job()

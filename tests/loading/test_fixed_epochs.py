@@ -107,10 +107,13 @@ def test_workers_that_wait_for_another_epoch_are_stopped_in_good_order_with_thei
     )
     batches(loader)
     workers = set(multiprocessing.active_children()) - before
-    del loader
-    gc.collect()
-    for worker in workers:
-        worker.join(20)
+    gc.disable()
+    try:
+        del loader
+        for worker in workers:
+            worker.join(20)
+    finally:
+        gc.enable()
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 

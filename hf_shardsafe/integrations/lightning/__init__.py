@@ -1,0 +1,1 @@
+"""Lightning. Every Trainer loads this package through an entry point, so it imports neither `datasets` nor `torch`."""
