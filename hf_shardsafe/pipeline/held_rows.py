@@ -22,7 +22,8 @@ from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.sizes import spill_notice
 
-_SCALARS = frozenset({int, float, bool, type(None)})
+_NUMBERS = frozenset({int, float, bool})
+_ITEMS_SAMPLED = 16
 _POINTER_BYTES = 8
 _SCALAR_BYTES = 28
 _HARMLESS_SLACK_BYTES = 4096
@@ -53,7 +54,7 @@ class _Scale:
         kind = type(value)
         if kind is bytes or kind is str:
             return len(value)
-        if kind in _SCALARS:
+        if kind in _NUMBERS or value is None:
             return _SCALAR_BYTES
         if id(value) in self._seen:
             return 0
@@ -63,7 +64,8 @@ class _Scale:
         if kind is Record:
             return self.weigh(value.payloads)
         if isinstance(value, list | tuple):
-            if _SCALARS.issuperset(map(type, value)):
+            # A sample will do for numbers, such as tokens. A look at each would cost as much as making them.
+            if _NUMBERS.issuperset(map(type, value[:: len(value) // _ITEMS_SAMPLED + 1])):
                 return len(value) * (_POINTER_BYTES + _SCALAR_BYTES)
             return len(value) * _POINTER_BYTES + sum(map(self.weigh, value))
         return self._weigh_object(value)
