@@ -16,6 +16,7 @@ from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, load_positi
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.stopping import closed_at_exit
 
 Order = Literal["planned", "global", "agreed"]
 PLANS: dict[str, type[EpochPlan] | type[GlobalPlan]] = {"planned": EpochPlan, "global": GlobalPlan}
@@ -79,6 +80,7 @@ class Workers(Protocol):
         """The epoch is over."""
 
 
+@closed_at_exit
 def read_task(node: Node, task: Task, process: int, present: Present) -> Iterator[tuple[WorkerReport, list[Row]]]:
     """What the worker process with the number `process` reads."""
     worker = (process + task.turn) % task.topology.num_workers

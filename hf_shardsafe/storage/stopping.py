@@ -1,22 +1,26 @@
-"""Ending waits at once, when a loop is left, on Ctrl-C, and when the interpreter exits."""
+"""Ending a pass and its waits at once: when a loop is left, on Ctrl-C, and when the interpreter exits."""
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cache
-from typing import TypeVar
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
 
 from hf_shardsafe.errors import StorageError
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _POLL_SECONDS = 0.1
 _signals: WeakSet[StopSignal] = WeakSet()
+_generators: WeakSet[Any] = WeakSet()
 
 
 class StopSignal:
@@ -81,3 +85,27 @@ def _stop_all_at_exit() -> None:
         import concurrent.futures.thread  # noqa: F401
 
         threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
+
+
+def closed_at_exit(generator_function: Callable[P, Iterator[T]]) -> Callable[P, Iterator[T]]:
+    """Decorates a generator that a script may still hold when it ends, and closes it then.
+
+    Python would close it only after emptying the modules, where its cleanup fails with a traceback.
+    """
+
+    @wraps(generator_function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        _generators.add(generator := generator_function(*args, **kwargs))
+        return generator
+
+    return start
+
+
+@atexit.register
+def _close_generators() -> None:
+    paused = [generator for generator in list(_generators) if generator.gi_frame and not generator.gi_running]
+    for generator in paused:
+        with suppress(ValueError):  # a daemon thread has just resumed it
+            generator.close()
+    if paused:
+        gc.collect()  # the readers below them may be held by cycles

@@ -30,6 +30,7 @@ from hf_shardsafe.pipeline.streaming import Consumer, Row, Stream, dump_position
 from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.stopping import closed_at_exit
 from hf_shardsafe.views.preview import dataset_html
 
 #: Libraries hold back ranks and workers beyond `num_shards`, and this dataset divides any number of ways.
@@ -279,6 +280,7 @@ class Iteration(compat.IterableDataset):
             return seen
         return stated or seen or 1
 
+    @closed_at_exit
     def _rows(self, output_format: OutputFormat) -> Iterator[Row]:
         spec = self._spec
         send_pending()

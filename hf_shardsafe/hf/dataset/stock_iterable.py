@@ -18,6 +18,7 @@ from hf_shardsafe.pipeline.slice.rules import sharded
 from hf_shardsafe.pipeline.streaming import Consumer, dump_position, load_position
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.sources.version_1 import migrated, under_version_1_rules
+from hf_shardsafe.storage.stopping import closed_at_exit
 
 _WINDOW = 100  # the stock buffer above does the rest
 #: Marks a position in an epoch that a state of version 1 began. The positions of such a state are JSON lists.
@@ -42,6 +43,7 @@ class StockExamplesIterable(compat.ExamplesIterable):
         shuffle = ShuffleOptions(int(deepcopy(generator).integers(1 << 53)), _WINDOW)
         return StockExamplesIterable(replace(self._spec, node=shuffled(self._spec.node, shuffle)), self._parts)
 
+    @closed_at_exit
     def rows(self, position: str) -> Iterator[tuple[Any, str]]:
         spec, prefix = self._spec.bound(), _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
         if prefix:
