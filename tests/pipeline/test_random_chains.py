@@ -186,15 +186,18 @@ def test_an_endless_repeat_gives_each_lap_once_through_any_resumes(sources, stag
     dataset, owed = apply_steps(endless, two_laps, later_steps)
     assume(owed)
 
-    # Enough for one worker to give both laps alone, and to push out what waits in buffers.
-    enough = last.topology.workers * ((len(owed) + 100) // last.topology.batch_size + 1)
+    # The last job goes on in stretches until both laps have come, which at worst one worker gives alone.
+    stretch = 1 + len(owed) // last.topology.global_batch
+    stretches = [last._replace(steps=stretch)] * (last.topology.ranks * last.topology.workers + 100 // stretch)
     seen, state = Counter(), None
-    for stage in stages:
-        run = stage.topology.run(dataset, state=state, steps=stage.steps or enough)
-        assert run.steps == [stage.steps or enough] * stage.topology.ranks
+    for stage in stages[:-1] + stretches:
+        run = stage.topology.run(dataset, state=state, steps=stage.steps)
+        assert run.steps == [stage.steps] * stage.topology.ranks
         assert {len(batch) for batch in flat(run.batches)} == {stage.topology.batch_size}
         seen.update(run.rows)
         state = run.states[0]
+        if seen >= Counter(owed):
+            break
     assert {number % DRAW for number in seen} == {number % DRAW for number in owed}
     assert {number: seen[number] for number in owed} == Counter(owed)
     assert max(seen.values()) == max(Counter(owed).values())
