@@ -13,7 +13,7 @@ from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import JobError, Once, warn
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict, copies_positions
-from hf_shardsafe.loading.planned import LoaderStep, Pass
+from hf_shardsafe.loading.planned import BatchRows, LoaderStep, Pass
 from hf_shardsafe.loading.progress import Progress, RankProgress
 from hf_shardsafe.loading.rebalancing import PADDING_TOLERATED, Referee, deal_out
 from hf_shardsafe.loading.task import Delivery, Task, Workers
@@ -218,13 +218,13 @@ class AgreedPass:
                 barrier.go_on_without(verdict.exhausted)
             elif verdict.exhausted:
                 details = details._replace(repeated=details.repeated + verdict.exhausted * self._task.padding_size)
-            batch = (delivery or own.next_padding()).batch
+            given = delivery or own.next_padding()
             before, done = progress.on(topology)
             history = (*before, Stage(topology, done + 1))
             progress = Progress(progress.epoch, False, history, details, partial(barrier.ranks_at, report))
             step += 1
             last_steps.append(progress)
-            yield LoaderStep(progress, batch)
+            yield LoaderStep(progress, given.batch, BatchRows(given.report.rows, report.rows))
 
     def _keep_positions(self, steps: Iterable[Progress]) -> None:
         """A framework that fetches ahead may still save these steps once the pass has ended, and its keys are gone."""

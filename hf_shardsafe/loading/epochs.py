@@ -13,7 +13,7 @@ from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.bookmarks import Bookmark
-from hf_shardsafe.loading.planned import Pass, planned_pass
+from hf_shardsafe.loading.planned import BatchRows, Pass, planned_pass
 from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.replays import ReplayWatch
 from hf_shardsafe.loading.restoring import restore
@@ -68,6 +68,7 @@ class Epochs:
         self._loaded: Progress | None = None
         self._version_1: Node | None = None
         self.is_set_by_user = False
+        self.latest_rows = BatchRows()
         self._once, self._replays = Once(), ReplayWatch()
         self._channel: Channel | None = None
         self._passes = 0
@@ -162,6 +163,10 @@ class Epochs:
         """The position that the next pass starts from."""
         return _bookmark(self.next_start())
 
+    def go_back_to(self, bookmark: Bookmark) -> None:
+        """For a loop that was left when it had fetched more batches than it used."""
+        self.progress = bookmark.progress
+
     def keep_positions(self, progress: Progress) -> None:
         """Copy the ranks' positions from the store, which only holds those of the last few steps."""
         if copies_positions(self._assignment.latest.whole_split):
@@ -198,7 +203,7 @@ class Epochs:
         try:
             with closing(self._pass(workload, start, evaluating)) as steps:
                 while True:
-                    progress, batch = next(steps)
+                    progress, batch, self.latest_rows = next(steps)
                     self._record(progress)
                     taken += 1
                     yield batch

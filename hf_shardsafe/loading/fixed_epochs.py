@@ -90,6 +90,11 @@ class FixedEpochs:
     def opening(self) -> Bookmark:
         return self._bookmark_at(self._first_step)
 
+    def go_back_to(self, bookmark: Bookmark) -> None:
+        self._stop()
+        self._data.continue_from(bookmark.progress)
+        self.epoch, self._step = bookmark.epoch, bookmark.progress.details.fixed_step
+
     def load_state_dict(self, saved: object) -> None:
         self._stop()
         self._data.load_state_dict(saved)

@@ -18,11 +18,19 @@ from hf_shardsafe.storage.session import Session
 logger = logging.getLogger("hf_shardsafe")
 
 
+class BatchRows(NamedTuple):
+    """A batch's size, and how many of its first rows are not padding."""
+
+    rows: int = 0
+    records: int = 0
+
+
 class LoaderStep(NamedTuple):
     """A batch, and the progress once it is handed out."""
 
     progress: Progress
     batch: object
+    rows: BatchRows
 
 
 #: Returns the progress at the end of the epoch, or None if another rank cut it short.
@@ -57,5 +65,7 @@ def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, o
                 progress = progress.stepped(topology, finished=step == most)
                 if step == steps:  # a loop that counts up to `len` never asks again, which would leave the workers idle
                     next(deliveries, None)
-                yield LoaderStep(progress, delivery.batch)
+                rows = delivery.report.rows
+                padding = step == steps and schedule.is_padded(task.rank)
+                yield LoaderStep(progress, delivery.batch, BatchRows(rows, rows - padding))
     return progress.stepped(topology, finished=True) if done <= steps < most else progress.ended()

@@ -67,6 +67,10 @@ class Schedule:
         smallest = quota(self.total, shape.world_size, shape.world_size - 1, shape.remainder)
         return smallest - smallest % shape.batch_size
 
+    def is_padded(self, rank: int) -> bool:
+        """Whether the last row of the rank's last batch is a repeat."""
+        return self.quota(rank) > quota(self.total, self.topology.world_size, rank, "keep")
+
     def steps(self, rank: int) -> int:
         size, records = self.topology.batch_size, self.quota(rank)
         most = -(-self.quota(0) // size)
