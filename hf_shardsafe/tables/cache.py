@@ -67,6 +67,6 @@ def cached_folder(storage: StorageConfig, name: str | None, build: Callable[[Pat
 
 
 def _flush(path: Path) -> None:
-    """Or a power cut could leave files of the right name with parts missing."""
+    """Write a file through to the disk, so that a power cut cannot leave it in place with parts missing."""
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -45,7 +45,7 @@ def _any(cells: pa.ChunkedArray, pattern: str) -> bool:
 
 
 def _all(cells: pa.ChunkedArray, pattern: str) -> bool:
-    """False where there is no cell at all."""
+    """Whether every cell that has a value matches the pattern. False if none has a value."""
     return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())
 
 
@@ -54,7 +54,7 @@ def _none_where(unwanted: pa.ChunkedArray, cells: pa.ChunkedArray) -> pa.Chunked
 
 
 def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Trimmed and in lower case, with None for what means "no value"."""
+    """The cells trimmed and in lower case, with None for those that mean "no value"."""
     cells = pc.utf8_lower(pc.replace_substring(pc.utf8_trim_whitespace(column), "\u2212", "-"))
     return _none_where(pc.is_in(cells, _MISSING), cells)
 
@@ -77,7 +77,7 @@ def _numbers(cells: pa.ChunkedArray, otherwise: pa.ChunkedArray) -> pa.ChunkedAr
 
 
 def _notations(cells: pa.ChunkedArray) -> list[_Notation]:
-    """Those in which every cell is a number, and some have decimals. So the box `100,200,300` has none."""
+    """The notations in which every cell is a number and some have decimals. The box `100,200,300` has none."""
     return [notation for notation in (_POINT, _COMMA) if _any(cells, f"[{notation.decimal}]") and notation.fits(cells)]
 
 

@@ -15,7 +15,7 @@ from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 
 def version_of(shard: Shard) -> str | None:
-    """What changes whenever the file does, if the storage tells."""
+    """A text that changes whenever the file does, or None if the storage gives none."""
     if shard.is_local and shard.version:
         with suppress(OSError):  # tools restore a file's modification time, but cannot restore this one
             return f"{shard.version} ctime:{os.stat(shard.url).st_ctime_ns}"
@@ -23,7 +23,7 @@ def version_of(shard: Shard) -> str | None:
 
 
 class _RangeFile(io.RawIOBase):
-    """Each read is one request, with the package's retries and checks."""
+    """A remote file for Arrow. Each read is one request, with the package's retries and checks."""
 
     def __init__(self, session: Session, storage: StorageConfig, file: Shard) -> None:
         self._session, self._storage = session, storage

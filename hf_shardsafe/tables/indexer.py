@@ -52,13 +52,13 @@ class Indexer:
         self.catalog = Catalog(self.shards, self.shard_format, self.storage, self.parsing, IndexInfo("offsets"))
 
     def keep_key_split(self) -> None:
-        """Go by the rule of an earlier index, if there is one."""
+        """Take over the `key_split` of an earlier index, if there is one."""
         with suppress(MissingFileError):
             if entry := next(iter(self._discovery.listed(self.output).values()), None):
                 self.parsing = self.catalog.parsing = replace(self.parsing, key_split=entry.key_split)
 
     def scan(self, jobs: int, force: bool = False, exchange: SharedScan | None = None) -> int:
-        """Returns how many shards had no current entry."""
+        """Scan the shards that have no current entry, and return how many there were."""
         catalog = self.catalog
         with suppress(MissingFileError):
             if not force:

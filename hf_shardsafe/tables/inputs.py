@@ -51,7 +51,7 @@ class InputTable(ABC):
     @property
     @abstractmethod
     def schema(self) -> pa.Schema:
-        """With the metadata in which `datasets` keeps its features, if the table has any."""
+        """The columns, with the metadata in which `datasets` keeps its features, if the table has any."""
 
     @abstractmethod
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]: ...
@@ -346,7 +346,11 @@ def input_table(
     encoding: str | None = None,
     keys_only: bool = False,
 ) -> InputTable:
-    """`on` names the column of keys, which stays text in a CSV file. `keys_only` spares a stream its other columns."""
+    """Whatever a user gave as a table, behind the common interface.
+
+    `on` names the column of keys, which stays text in a CSV file. With `keys_only`, a stream is read without its other
+    columns.
+    """
     if isinstance(given, str | os.PathLike):
         given = [given]
     if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):

@@ -160,7 +160,7 @@ class _OtherShards(InputTable):
 
     @classmethod
     def of(cls, other: object) -> _OtherShards | None:
-        """None for anything else, which is read to its end and joined as a table."""
+        """The other side of a join, if its records can be fetched one by one. Anything else is joined as a table."""
         if not isinstance(other, StreamingDataset):
             return None
         spec = spec_of(other, "join()")

@@ -39,7 +39,10 @@ def clash(columns: Sequence[str]) -> ShardSafeError:
 
 @dataclass(frozen=True, eq=False)
 class _Join(RowOp, TakesLazyRows, DecodesValues):
-    """`shard_numbers` goes by URL, and is None where keys are unique without it."""
+    """Adds the columns `features` to each row, by the match that was prepared in `folder`.
+
+    `shard_numbers` gives each shard's number by its URL. It is None where keys are unique without it.
+    """
 
     ignores_values = True
     folder: Path
@@ -65,7 +68,10 @@ class _Join(RowOp, TakesLazyRows, DecodesValues):
 
 
 def _extended(row: Row, values: Row, *, pending: bool) -> Row:
-    """A copy that keeps the row's origin, and its fields that are not yet decoded. `pending` is about `values`."""
+    """A copy of the row with `values` added, which keeps its origin and its fields that are not yet decoded.
+
+    `pending` says that some of the values are not yet decoded either.
+    """
     if not row.keys().isdisjoint(values):
         raise clash([name for name in values if name in row])
     if pending:
@@ -77,7 +83,7 @@ def _extended(row: Row, values: Row, *, pending: bool) -> Row:
 
 @dataclass(frozen=True, eq=False)
 class JoinTable(_Join):
-    """Takes the values from the pages in `folder`."""
+    """A join that takes its values from the pages in `folder`."""
 
     codec: MediaCodec
     target: Target = "python"
@@ -106,7 +112,7 @@ class JoinTable(_Join):
             ) from error
 
     def _is_encoded(self, column: str) -> bool:
-        """A table takes media as it is stored."""
+        """Whether the column's values must be decoded. Media that goes into an Arrow table stays as it is stored."""
         feature = self.features[column]
         is_media = isinstance(feature, compat.MEDIA)
         return compat.require_decoding(feature) and not (is_media and self.target == "arrow")
@@ -133,7 +139,7 @@ class JoinTable(_Join):
 
 @dataclass(frozen=True, eq=False)
 class JoinShards(_Join):
-    """Takes the values from the records of other shards, which are never copied.
+    """A join that takes its values from the records of other shards, which are never copied.
 
     `other` is a chain of `Map` steps over indexed shards. A row's number is its index in those shards.
     """

@@ -66,7 +66,7 @@ def metadata(dataset: datasets.IterableDataset) -> datasets.Dataset:
 
 
 def _only_delivered(table: datasets.Dataset, sources: Sequence[Leaf], counts: Sequence[int]) -> datasets.Dataset:
-    """The file has a row for each position, with no key where `on_error="skip"` passes over the record."""
+    """The rows of the records that the stream delivers: not those outside a subset, or damaged and skipped."""
     keys = table.data.column("__key__")
     if not keys.null_count and not any(leaf.selection for leaf in sources):
         return table
@@ -81,7 +81,7 @@ def _only_delivered(table: datasets.Dataset, sources: Sequence[Leaf], counts: Se
 
 
 def _columns(shard_set: ShardSet, by_shard: Sequence[Sequence[Rows]]) -> dict[str, Shape]:
-    """A published table has every field, whichever this stream selects."""
+    """The shapes of the columns that this stream selects. A published table has every field."""
     small = shard_set.small
     found = common_columns(rows.shapes for parts in by_shard for rows in parts)
     absent = {name: None for name in small.decode.features if small(name) and not name.startswith("__")}

@@ -70,13 +70,13 @@ class ListedShard:
 
 
 def stated_sha256(shard: Shard) -> str | None:
-    """The Hub lists it."""
+    """The SHA-256 that the storage states for the shard, as the Hub does."""
     version = shard.version or ""
     return version.removeprefix(_SHA256) if version.startswith(_SHA256) else None
 
 
 def sha256_of(session: Session, storage: StorageConfig, shard: Shard) -> str | None:
-    """None where it would take a download."""
+    """The shard's SHA-256, or None where finding it would take a download."""
     if not shard.is_local:
         return stated_sha256(shard)
     hasher = hashlib.sha256()
@@ -122,7 +122,7 @@ def write_table(
 
 
 def _in_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Row groups span shards, so that many small shards do not cost a request each."""
+    """The tables joined into row groups. Those span shards, so that small shards do not cost a request each."""
     waiting: list[pa.Table] = []
     rows = size = 0
     for table in tables:
@@ -153,7 +153,7 @@ def indexed_checksums(session: Session, catalog: Catalog, numbers: Sequence[int]
 
 
 class PublishedTable:
-    """Raises StaleIndexError, with the cause alone, for a file that cannot be used."""
+    """An open `metadata.parquet`. One that cannot be used raises a StaleIndexError that holds only the cause."""
 
     def __init__(self, session: Session, storage: StorageConfig, file: Shard, *, keys_only: bool) -> None:
         self.url = file.url
@@ -181,7 +181,7 @@ class PublishedTable:
 
     @classmethod
     def at(cls, session: Session, storage: StorageConfig, file: Shard, *, keys_only: bool) -> PublishedTable | None:
-        """None if there is no such file."""
+        """The table in `file`, or None if there is no such file."""
         try:
             return cls(session, storage, file, keys_only=keys_only)
         except MissingFileError:
@@ -192,7 +192,7 @@ class PublishedTable:
             raise
 
     def listed_as(self, shard: Shard) -> ListedShard | None:
-        """The entry whose name is the longest end of the shard's path."""
+        """What the table says of a shard: the entry whose name is the longest end of the shard's path."""
         parts = shard.url.partition("?")[0].split("/")[:-1] if is_http(shard.url) else shard.url.split("/")[:-1]
         names = ("/".join([*parts[depth:], shard.name]) for depth in range(len(parts) + 1))
         return next((self.shards[name] for name in names if name in self.shards), None)

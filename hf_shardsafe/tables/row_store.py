@@ -4,6 +4,9 @@ Files are read a few hundred bytes at a time and are not mapped, so a worker's m
 
 - `slots` is a hash table. Each slot has 8 bytes of a key's hash, and the number of its row.
 - `pages` holds the rows in small Arrow batches, and `edges` says where each of those starts.
+
+The hash table is built in a few NumPy passes. SQLite is slower to build and to ask. LMDB is slower to build, and maps
+its file into each worker's memory.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ _MOST_PAGE_ROWS = 128
 
 
 def write_slots(folder: Path, keys: Strings, seeds: NDArray[np.int32] | None, rows: Integers) -> None:
-    """`seeds` tell equal keys apart. A key of None is left out."""
+    """Write the hash table from `keys` to `rows`. `seeds` tell equal keys apart, and a key of None is left out."""
     hashes = np.empty((len(keys), 2), "<u8")
     for start in range(0, len(keys), _HASHED_TOGETHER):
         stop = start + _HASHED_TOGETHER
@@ -65,7 +68,7 @@ class Slots:
         self._homes, self._reach, self._descriptor = about["homes"], about["reach"], descriptor
 
     def row(self, key: str, seed: int) -> int | None:
-        """None for a key that is not in the table."""
+        """The number that is stored for a key and its seed, or None if the table lacks them."""
         hashed = xxh3_128_digest(key.encode(), seed)
         home = int.from_bytes(hashed[:8], "little") % self._homes
         nearby = os.pread(self._descriptor, self._reach * _SLOT.size, home * _SLOT.size)
@@ -104,7 +107,7 @@ def _as_python(value: pa.Scalar) -> Any:
 
 
 def _as_numbers(value: pa.ListScalar, *, as_array: bool) -> Any:
-    """By way of NumPy, a long embedding takes a small part of the time that `as_py` needs."""
+    """A list of numbers by way of NumPy, which is far quicker than `as_py` for a long embedding."""
     numbers = value.values
     if numbers is None or numbers.null_count:
         return value.as_py()

@@ -54,7 +54,7 @@ class ShardSet:
 
     @cached_property
     def shards(self) -> list[Shard]:
-        """With their sizes and versions, which a list of links does not give."""
+        """The shards with their sizes and versions, which a list of links does not give."""
         catalog = self.catalog
         with Session() as session:
             probed = session.each(lambda s: session.probe(s, catalog.storage), catalog.shards, parallel=catalog.remote)
@@ -62,7 +62,7 @@ class ShardSet:
 
     @cached_property
     def version(self) -> str | None:
-        """Names the records and their positions, or is None where a change of a shard could not be told."""
+        """A digest that changes whenever a record or its position does. None where a change could not be told."""
         parsing = self.catalog.parsing
         described = [
             (
@@ -186,7 +186,7 @@ def shard_rows(session: Session, shard_set: ShardSet, scratch: Path, *, keys_onl
 
 
 class Keys(NamedTuple):
-    """`keys` has None where a record is damaged. `counts` is the number of positions in each shard."""
+    """The key at each position of some shards (None for a damaged record), and each shard's number of positions."""
 
     keys: pa.ChunkedArray
     counts: Integers
@@ -224,7 +224,7 @@ def keys_of(shard_set: ShardSet) -> Keys:
 
 
 def _check_counts(catalog: Catalog, counts: Integers) -> None:
-    """A key's position is only of use if the readers count the same records."""
+    """Raise unless the readers count as many records in each shard, since a key's position would mislead them."""
     with Session() as session:
         planned = catalog.counts(session)
     for number in np.flatnonzero(planned != counts).tolist():

@@ -104,7 +104,7 @@ def key_array(keys: Sequence[str | None]) -> pa.Array:
 
 
 def table_key(key: str) -> str:
-    """Arrow holds only UTF-8, so the other bytes of a name are spelled out, as in `caf\\xe9`."""
+    """The key as a table holds it. Arrow takes only UTF-8, so other bytes are spelled out, as in `caf\\xe9`."""
     return key if key.isascii() else os.fsencode(key).decode("utf-8", "backslashreplace")
 
 

@@ -45,7 +45,7 @@ def _with_decoders(node: Node, decode: Decode | None) -> Iterator[tuple[Node, De
 
 
 def leaves(spec: DatasetSpec, user: str) -> list[Leaf]:
-    """In the order of `Node.walk`. `user` names the function that asks, for errors."""
+    """The dataset's sources, in the order of `Node.walk`. `user` names the function that asks, for errors."""
     found = []
     for node, decode in _with_decoders(spec.node, None):
         if not isinstance(node, ShardFiles) or not isinstance(decode, DecodeTar):
@@ -55,7 +55,7 @@ def leaves(spec: DatasetSpec, user: str) -> list[Leaf]:
 
 
 def check_narrowable(spec: DatasetSpec, user: str) -> None:
-    """Records are chosen at the source, which must not change what the steps above it do."""
+    """Raise unless records can be left out at the source without changing what the steps above it do."""
     if any(step.counts_rows for step in spec.node.walk()):
         raise ShardSafeError(
             f"Call {user} before take(), skip(), shard() and steps with indices: they count rows, "
@@ -69,7 +69,10 @@ def check_narrowable(spec: DatasetSpec, user: str) -> None:
 
 
 def narrowed(spec: DatasetSpec, chosen: Sequence[NDArray[np.bool_]], user: str) -> DatasetSpec:
-    """`chosen` has, for each leaf, a flag for each position of its shards. An earlier subset stays in force."""
+    """The dataset with only the `chosen` records. An earlier subset stays in force.
+
+    `chosen` has, for each leaf, a flag for each position of its shards.
+    """
     masks = iter(chosen)
 
     def narrow(node: Node) -> Node:

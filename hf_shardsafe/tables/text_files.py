@@ -35,7 +35,7 @@ def _refusal(name: str, cause: str) -> ShardSafeError:
 
 
 def _codec(encoding: str) -> webencodings.Encoding:
-    """The web's reading of a name comes first, since it covers what Windows adds to Shift JIS and Latin-1."""
+    """The codec of this name. The web's comes before Python's, since it has what Windows adds to Shift JIS."""
     try:
         return webencodings.lookup(encoding) or webencodings.Encoding(encoding, codecs.lookup(encoding))
     except LookupError:
@@ -136,7 +136,7 @@ def _read_cells(data: bytes, name: str, header: _Header) -> list[pa.ChunkedArray
 
 
 def _quotes_are_text(data: bytes, header: _Header) -> bool:
-    """Many TSV files have no quoting, and a caption in them may begin with a quotation mark."""
+    """Whether a TSV file has no quoting, as is common. A caption in it may then begin with a quotation mark."""
     if header.delimiter != "\t" or b'"' not in data:
         return False
     for cell in re.finditer(rb'(?:^|[\t\r])"([^"]*(?:""[^"]*)*)("?)([^\t\r\n]?)', data, re.MULTILINE):
@@ -187,7 +187,7 @@ def read_json(files: Mapping[str, bytes]) -> pa.Table:
 
 
 def _may_have_changed(column: pa.ChunkedArray) -> bool:
-    """Arrow takes some strings for dates, and rounds integers that are too long for it."""
+    """Whether Arrow's JSON reader may have taken strings for dates, or rounded long integers, in this column."""
     if pa.types.is_struct(column.type):
         return any(map(_may_have_changed, column.flatten()))
     if pa.types.is_list(column.type):

@@ -66,7 +66,7 @@ def stored_shape(shape: Shape) -> Shape:
 
 
 def feature_of(shape: Shape) -> Any:
-    """JSON text is a `Json` feature, or a string on releases of `datasets` that have none."""
+    """The feature for a shape. JSON text is a `Json` feature, or a string where `datasets` has none."""
     return to_feature(_with_json_as(shape, MIXED))
 
 

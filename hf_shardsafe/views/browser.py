@@ -40,7 +40,7 @@ class Browser(Sequence[Any]):
         return range(positions.start, self._rows.length(limit), positions.step)
 
     def _readable(self, positions: Sequence[int]) -> Sequence[int]:
-        """A run of neighbours finds its own end as it is read."""
+        """The positions without those past the last row. A run of neighbours stays, since reading it finds the end."""
         return positions if isinstance(positions, range) and positions.step == 1 else self._existing(positions)
 
     def _read(self, positions: Sequence[int]) -> Iterator[Any]:

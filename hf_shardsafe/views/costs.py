@@ -23,7 +23,7 @@ def stored_bytes(catalog: Catalog) -> int:
 
 
 def frugal(context: Context, row_bytes: int, limits: Limits, records: int) -> Context:
-    """For a read that ends after about so many records. With buffers of their size, it fetches little more."""
+    """The context for a read of about so many records, with buffers so small that it fetches little more."""
     wanted_bytes = max(records * row_bytes, 1)
     return replace(context, lane_records=0, sharers=max(limits.buffer_bytes // wanted_bytes, 1))
 

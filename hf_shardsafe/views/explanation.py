@@ -33,7 +33,7 @@ _HEADS = ("rank", "records", "steps", "bytes", "padded", "dropped")
 
 @dataclass(frozen=True)
 class RankPlan:
-    """`records` includes the `padded` ones. None stands for what cannot be known ahead."""
+    """What one rank would read. `records` includes the `padded` ones, and None stands for what is not known ahead."""
 
     rank: int
     records: int | None
@@ -57,7 +57,7 @@ class Explanation:
         return {"summary": self.summary, "notes": self.notes, "ranks": list(map(asdict, self.ranks))}
 
     def _lines(self) -> list[list[str]]:
-        """Many ranks are listed as runs that are alike."""
+        """The lines of the table, with one for each run of ranks that are alike where there are many."""
 
         def kind(plan: RankPlan) -> object:
             return (plan.records, plan.steps, plan.padded, plan.dropped) if len(self.ranks) > _ROWS_LISTED else plan

@@ -16,7 +16,7 @@ from hf_shardsafe.storage.session import Session
 
 
 class Extent(NamedTuple):
-    """From `first / total` to `stop / total` of a shard."""
+    """The part of a shard from `first / total` to `stop / total`."""
 
     source: Source
     shard: int
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
         return self.shard_size * records // self.total
 
     def exact_bytes(self, session: Session) -> int:
-        """From the offsets of a file, which its catalog must have or be allowed to scan for."""
+        """What reading it costs, by the file's offsets, which its catalog must have or be allowed to scan for."""
         if not isinstance(self.source, ShardFiles) or self.source.catalog.entry(session, self.shard).compression:
             return self.likely_bytes()
         offsets = Offsets(self.source.catalog, session)

@@ -37,7 +37,7 @@ def count_text(count: int, noun: str) -> str:
 
 
 def panel(title: str, *parts: str) -> str:
-    """Its classes ask MathJax not to take text between dollar signs for a formula."""
+    """A titled box. Its classes ask MathJax not to take text between dollar signs for a formula."""
     look = 'class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto;font-family:sans-serif"'
     return f"<div {look}><b>{escaped(title)}</b>{''.join(parts)}</div>"
 
@@ -52,12 +52,12 @@ def broken(cause: object) -> str:
 
 
 def side_by_side(parts: Iterable[str], gap: int) -> str:
-    """They wrap at the edge of the page. `gap` is in pixels."""
+    """The parts in a row that wraps at the edge of the page. `gap` is in pixels."""
     return f'<div style="display:flex;flex-wrap:wrap;gap:{gap}px;align-items:flex-start">{"".join(parts)}</div>'
 
 
 def table(heads: Sequence[object], rows: Iterable[Sequence[str]]) -> str:
-    """`rows` holds HTML, and `heads` text."""
+    """An HTML table. `rows` holds HTML, and `heads` text."""
     head = "".join(f'<th style="{_CELL}">{escaped(name, 60)}</th>' for name in heads)
     lines = ("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows)
     body = "".join(f'<tr style="background:none">{line}</tr>' for line in (head, *lines) if line)
@@ -72,7 +72,7 @@ def facts(values: Mapping[str, object]) -> str:
 
 
 def text(value: object) -> str:
-    """Short text stays on its line. Long text wraps, and gives way so that the other columns stay in sight."""
+    """A value as HTML. Short text stays on its line, and long text wraps so that other columns stay in sight."""
     words = str(value)
     wrapped = f"white-space:pre-wrap;overflow-wrap:anywhere;min-width:{_UNWRAPPED_LENGTH}ch;max-width:48ch"
     style = wrapped if len(words) > _UNWRAPPED_LENGTH else "white-space:pre"

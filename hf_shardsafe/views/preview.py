@@ -117,7 +117,7 @@ def _read(spec: DatasetSpec, shown: list[Shown]) -> None:
 
 
 def _first_rows(spec: DatasetSpec) -> str:
-    """An error ends a stream, so after one the rows are read again, this time past the damage."""
+    """The first rows to show. An error ends a stream, so after one they are read again, past the damage."""
     skipping = replace(spec, node=with_decoders(spec.node, lambda decoder: replace(decoder, skips=True)))
     if records_per_row(spec.node) > 1:  # a batch has no room for a skipped record
         skipping = _in_stored_order(skipping)

@@ -78,7 +78,7 @@ class RandomAccess:
         return by_index(self.node).length(self.session, limit)
 
     def read(self, positions: Sequence[int], node: Node | None = None) -> Iterator[Row | None]:
-        """None stands for a skipped record. Only a range of step 1 may go past the last row.
+        """The rows at these positions, with None for a skipped record. Only a range of step 1 may go past the end.
 
         Being a generator, it keeps this object, and so the connections, alive for as long as it is read.
         """
@@ -102,7 +102,7 @@ class RandomAccess:
         return row
 
     def sample_without_scan(self, count: int, chance: random.Random) -> RandomAccess | None:
-        """None where an even sample is cheap, or the only kind that there is."""
+        """Rows that are drawn by byte offset. None where an even sample is cheap, or is the only kind possible."""
         *steps, source = self.spec.node.walk()
         if not isinstance(source, Unindexed) or not source.holds_every_record or source.is_scanned:
             return None

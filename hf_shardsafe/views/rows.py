@@ -36,7 +36,7 @@ def rows_to_show(node: Node, records: int) -> int:
 
 
 def rows_html(rows: Sequence[Shown], numbers: Sequence[int] | None) -> str:
-    """`numbers` are the rows' positions, if they have any."""
+    """The rows as HTML. `numbers` are their positions, if they have any."""
     if not rows:
         return markup.note("No rows.")
     labels = [f"{number:,}" for number in numbers[: len(rows)]] if numbers else [""] * len(rows)
@@ -94,7 +94,7 @@ def _rendered(row: Shown, names: Sequence[str]) -> dict[str, Rendered]:
 
 
 def _mark(row: Shown) -> str:
-    """For a record that gave no values."""
+    """The HTML that stands for a record that is damaged or skipped."""
     if isinstance(row, ShardError):
         return markup.broken(row.cause)
     return markup.broken(row if isinstance(row, Exception) else 'Left out by on_error="skip".')
@@ -128,7 +128,7 @@ def _tile(row: Shown, values: Mapping[str, Rendered], label: str) -> str:
 
 
 def with_encoded_images(spec: DatasetSpec) -> Node:
-    """Images that no step looks at stay bytes, unchecked. A broken one then spoils only its own thumbnail."""
+    """The pipeline with unused images left as unchecked bytes, so that a broken one spoils only its thumbnail."""
     node = spec.for_step(OutputFormat("arrow")).node
     return replace(spec, node=with_decoders(node, _unchecked)).decoded_for(OutputFormat("arrow")).node
 

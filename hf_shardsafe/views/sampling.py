@@ -101,7 +101,7 @@ class Sample(Indexed):
 
 
 def draw_sample(session: Session, source: ShardFiles, count: int, chance: random.Random) -> Sample | None:
-    """None if the sample is so large a part of the records that a scan serves as well."""
+    """Draw records by byte offset. None if they are so large a part of all that a scan serves as well."""
     catalog = source.catalog
     if count * max(_RECORDS_PER_DRAW * catalog.record_bytes, _LEAST_BYTES_PER_DRAW) > costs.stored_bytes(catalog):
         return None

@@ -25,14 +25,14 @@ _IMAGE_EXTENSIONS = frozenset({"png", "jpg", "jpeg", "webp", "gif", "bmp", "tif"
 
 
 class Rendered(NamedTuple):
-    """`content` is HTML, except for text, which is yet to be escaped and cut to the room that there is."""
+    """A value for display. `content` is HTML, except for text, which is yet to be escaped and cut."""
 
     kind: Literal["images", "audio", "text"]
     content: str
 
 
 def render(value: Any, pixels: int = TILE_PIXELS) -> Rendered:
-    """`pixels` is the longest side of a thumbnail."""
+    """A value as it is displayed. `pixels` is the longest side of a thumbnail."""
     if value is None:
         return Rendered("text", "")
     if _is_encoded_media(value):
@@ -118,7 +118,7 @@ def _from_image(image: Image, pixels: int, description: str = "") -> Rendered:
 
 
 def _thumbnail(image: Image, pixels: int, description: str) -> str:
-    """Drawn again from its pixels, so that nothing else in the file reaches the page."""
+    """A thumbnail that is drawn again from the pixels, so that nothing else in the file reaches the page."""
     small = _upright(image.convert("RGB"))
     small.thumbnail((pixels, pixels))
     small.info.clear()

@@ -20,7 +20,7 @@ from hf_shardsafe.tables.sources import Leaf
 
 
 def release_memory() -> None:
-    """Call it once the table is dropped. Arrow keeps what it has freed, and a forked worker would inherit that."""
+    """Give back the memory that Arrow has freed and kept, which a forked worker would otherwise inherit."""
     pa.default_memory_pool().release_unused()
 
 
@@ -51,7 +51,10 @@ class Prepared:
         on: str,
         keep_rows: Callable[[Path, Records, Match], None] | None = None,
     ) -> Prepared:
-        """`keep_rows` adds what a join needs to the folder. Warns of unknown keys, also when the folder is cached."""
+        """Match the table to the records, unless the result is cached. Either way, warn of rows that name none.
+
+        `keep_rows` adds what a join needs to the folder.
+        """
         shard_sets = [leaf.shard_set for leaf in sources]
 
         def build(folder: Path) -> None:

@@ -85,7 +85,7 @@ class Records:
         return np.arange(len(self.urls), dtype=np.int32).repeat(self.counts)
 
     def by_position(self, values: NDArray[np.bool_], shard_set: ShardSet) -> NDArray[np.bool_]:
-        """A value for each record, in the order of one of the sets."""
+        """`values`, which has one for each of these records, in the order of the positions of `shard_set`."""
         of_shard = dict(zip(self.urls, np.split(values, self.counts.cumsum()[:-1]), strict=False))
         parts = [of_shard[shard.public_url] for shard in shard_set.catalog.shards]
         return np.concatenate([values[:0], *parts])
@@ -171,7 +171,10 @@ def _records_of_rows(records: Records, given: Named, table: str) -> Integers:
 
 
 def match(records: Records, given: Named, table: str, *, one_row_each: bool) -> Match:
-    """`table` is its name, for messages. With `one_row_each`, two rows for one record are an error."""
+    """Find the row that names each record. With `one_row_each`, two rows for one record are an error.
+
+    `table` is the table's name, for messages.
+    """
     if not len(given.keys):
         raise ShardSafeError(printable(f"No record matches, since {table} has no rows."))
     found = _records_of_rows(records, given, table)

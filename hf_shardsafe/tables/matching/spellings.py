@@ -107,7 +107,10 @@ class Spellings:
         return shared[: shared.rfind("/") + 1]
 
     def _respellings(self, folder: str) -> Iterator[_Respelling]:
-        """In the order in which they build on each other. `folder` is one that the table may have left out."""
+        """The respellings that may lead to a stored key, in the order in which they build on each other.
+
+        `folder` is one that all stored keys lie in, and that the table may have left out.
+        """
         stored = self._stored
         yield _replacing(".0", r"^(\d+)\.0$", r"\1")  # pandas writes 12.0 once a column has an empty cell
         for length in pc.unique(pc.binary_length(stored.filter(pc.starts_with(stored, f"{folder}0")))).to_pylist():
@@ -131,7 +134,10 @@ class Spellings:
             yield _inside("./")
 
     def _find(self, given: Strings, rows: Integers, keys: Strings, folder: str) -> Integers:
-        """For each `given` key, the number of the one stored key that its `keys` can spell. `rows` pairs the two."""
+        """For each of the `given` keys, the number of the one stored key that it can be respelled as, or UNKNOWN.
+
+        The respelling starts from `keys`, each of which stands for the given key at its place in `rows`.
+        """
         for sign, apply in self._respellings(folder):
             some = pc.match_substring(keys, sign).to_numpy(zero_copy_only=False)
             before = keys.filter(some)
