@@ -16,8 +16,8 @@ _SAMPLE = 100
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?(e[+-]\d+)?$"
 #: These only ever stand between thousands. An ordinary space also stands between the numbers of a box.
 _THOUSANDS = "'\u00a0\u202f\u2019"
-#: What `3,14` may have that a list of two labels does not: a sign, an exponent, a leading zero or many digits.
-_NO_PAIR_OF_LABELS = r"^-\d+,|,0\d|,\d{5}|e|\."
+#: What `3,14` may have that a list of two labels does not: a sign, an exponent, groups, a leading zero, many digits.
+_NO_PAIR_OF_LABELS = rf"^-\d+,|,0\d|,\d{{5}}|[e.{_THOUSANDS}]"
 
 
 class _Notation(NamedTuple):

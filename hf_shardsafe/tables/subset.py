@@ -60,7 +60,7 @@ def subset(
 
 def _listed_keys(rows: Any, on: str, encoding: str | None) -> list[str] | None:
     """The lines of a local text file that has a key on each, and no header."""
-    if not isinstance(rows, str | os.PathLike) or (path := Path(rows)).suffix != ".txt" or not path.is_file():
+    if not isinstance(rows, str | os.PathLike) or (path := Path(rows)).suffix.lower() != ".txt" or not path.is_file():
         return None
     text = as_utf8(path.read_bytes(), str(path), encoding).decode()
     lines = [line.strip() for line in text.splitlines() if line.strip()]

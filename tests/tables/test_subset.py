@@ -177,8 +177,8 @@ def test_keys_that_repeat_need_their_shard(tmp_path):
 
 @pytest.mark.parametrize("header", ["", "__key__\n"])
 def test_a_text_file_of_keys(uneven, tmp_path, header):
-    (tmp_path / "keys.txt").write_text(f"{header}000007\r\n000005 \r\n\r\n", encoding="utf-8-sig")
-    assert numbers(subset(load(uneven), tmp_path / "keys.txt")) == [5, 7]
+    (tmp_path / "KEYS.TXT").write_text(f"{header}000007\r\n000005 \r\n\r\n", encoding="utf-8-sig")
+    assert numbers(subset(load(uneven), tmp_path / "KEYS.TXT")) == [5, 7]
 
 
 def test_unknown_keys_are_reported_each_time(uneven):
