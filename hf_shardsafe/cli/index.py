@@ -30,10 +30,9 @@ from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
-from hf_shardsafe.tables.indexer import Indexer
+from hf_shardsafe.tables.indexer import Indexer, table_files
 from hf_shardsafe.tables.published import METADATA
 from hf_shardsafe.tables.small_fields import SmallFields
-from hf_shardsafe.tables.table_files import table_files
 from hf_shardsafe.views.markup import count_text
 
 _SURVEYED_RECORDS = 100

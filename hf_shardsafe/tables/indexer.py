@@ -1,28 +1,45 @@
-"""Building the files of an index, for `hf-shardsafe index` and for the writer."""
+"""Building the files of an index and its table of metadata, for `hf-shardsafe index` and for the writer."""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 
-from hf_shardsafe.errors import MissingFileError, ShardSafeError
+from hf_shardsafe.errors import MissingFileError, ShardSafeError, StaleIndexError
 from hf_shardsafe.formats.base import Format, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import Discovery, IndexInfo
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.manifest import FOLDER, PACK_NAME, encode_index
 from hf_shardsafe.index.offsets import Offsets
+from hf_shardsafe.index.progress import progress
 from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
+from hf_shardsafe.tables.files import version_of
+from hf_shardsafe.tables.published import (
+    METADATA,
+    ListedShard,
+    PublishedTable,
+    Rows,
+    indexed_checksums,
+    reading_rules,
+    sha256_of,
+    write_table,
+)
 from hf_shardsafe.tables.scanning import on_each_shard
+from hf_shardsafe.tables.small_fields import Scanner, SmallFields
+
+_Described = tuple[ListedShard, Sequence[Rows]]
 
 
 def _scanned(catalog: Catalog, number: int) -> ShardIndex:
@@ -120,3 +137,48 @@ class Indexer:
                 f"{place}/{name}" for name in present if PACK_NAME.fullmatch(name) and name not in {*made, *current}
             ]
         return files, outdated
+
+
+def _still_current(indexer: Indexer, small: SmallFields, place: str, named: Mapping[str, int]) -> dict[str, _Described]:
+    """The rows of an earlier table for shards that have not changed, and for those that this run leaves alone."""
+    file, table = indexer.lister.find(place, METADATA), None
+    with suppress(StaleIndexError):
+        table = file and PublishedTable.at(indexer.session, indexer.storage, file, keys_only=False)
+    if not table or (table.rules, table.unusual) != (reading_rules(indexer.catalog.parsing), small.unusual):
+        return {}
+    checksums = indexed_checksums(indexer.session, indexer.catalog, [named[n] for n in table.shards if n in named])
+    kept: dict[str, _Described] = {}
+    for name, listed in table.shards.items():
+        if name in named:
+            shard, of_keys = indexer.shards[named[name]], next(checksums)
+            unchanged = (shard.size, version_of(shard), len(of_keys)) == (listed.size, listed.version, listed.records)
+            current = bool(shard.version) and unchanged and table.is_in_order(listed, of_keys)
+        else:
+            is_there = bool(indexer.output or indexer.lister.find(posixpath.dirname(place), name))
+            current = is_there and table.is_in_order(listed)
+        if current:
+            kept[name] = listed, table.rows_of(listed)
+    return kept
+
+
+def table_files(indexer: Indexer, small: SmallFields, scratch: Path, jobs: int, *, force: bool) -> dict[str, Path]:
+    """Where each table belongs, and the file in `scratch` that holds it."""
+    session, storage, shards = indexer.session, indexer.storage, indexer.shards
+    places = indexer.places()
+    described = {place: _still_current(indexer, small, place, named) for place, named in places.items()}
+    numbers = [
+        n for place, named in places.items() for name, n in named.items() if force or name not in described[place]
+    ]
+    pieces = Scanner(indexer.catalog, small, scratch).scan(numbers, jobs)
+    hashing = session.each(lambda number: sha256_of(session, storage, shards[number]), numbers, parallel=True)
+    hashes = dict(zip(numbers, progress(hashing, len(numbers), "Hashing"), strict=True))
+    files = {}
+    for place, named in places.items():
+        for name, number in named.items():
+            if number in pieces:
+                records = sum(piece.records for piece in pieces[number])
+                described[place][name] = ListedShard.of(name, shards[number], hashes[number], records), pieces[number]
+        in_order = [described[place][name] for name in sorted(described[place])]
+        path = files[f"{place}/{METADATA}"] = scratch / f"{uuid.uuid4().hex}.parquet"
+        write_table(path, in_order, indexer.catalog.parsing, small.unusual)
+    return files

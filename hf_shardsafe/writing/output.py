@@ -25,9 +25,8 @@ from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
-from hf_shardsafe.tables.indexer import Indexer
+from hf_shardsafe.tables.indexer import Indexer, table_files
 from hf_shardsafe.tables.small_fields import SmallFields
-from hf_shardsafe.tables.table_files import table_files
 from hf_shardsafe.writing.spool import ShardSizing, Spool, cut_into_shards
 
 _WORK_SUFFIX = ".shardsafe-partial"
