@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import isclose
 from typing import Any
+from weakref import WeakSet
 
 import datasets
 
 from hf_shardsafe import compat
 from hf_shardsafe.errors import ShardSafeError, warn
-from hf_shardsafe.hf.dataset.iteration import ALIVE
-from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset, seeded, spec_of
+from hf_shardsafe.hf.dataset.row_methods import RowMethods
+from hf_shardsafe.hf.dataset.spec import DatasetSpec, seeded
 from hf_shardsafe.hf.transforms.batched import MapBatches
 from hf_shardsafe.hf.transforms.cast import DecodeRawMedia
 from hf_shardsafe.hf.transforms.columns import Fill
@@ -24,14 +24,17 @@ from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.mix import Mix
 from hf_shardsafe.pipeline.node import Node, work_of
 
+#: All our datasets in this process.
+_ALIVE: WeakSet[RowMethods] = WeakSet()
+
 
 def split_by_node(dataset: Any, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
-    if not isinstance(dataset, StreamingDataset):
+    if not isinstance(dataset, RowMethods):
         return compat.STOCK["split"](dataset, rank, world_size, *args, **options)
     options.pop("strategy", None)  # a split by record has the merits of both stock strategies
     if _mention_unknown("split_dataset_by_node", args, options):
         return compat.STOCK["split"](*_as_stock([dataset]), rank, world_size, *args, **options)
-    return dataset.derived(spec_of(dataset, "split").split_again(rank, world_size))
+    return dataset.derived(dataset._spec.split_again(rank, world_size))
 
 
 def _mention_unknown(function: str, args: Sequence[object], options: Mapping[str, object]) -> bool:
@@ -45,11 +48,11 @@ def _mention_unknown(function: str, args: Sequence[object], options: Mapping[str
 
 
 def _all_ours(parts: Sequence[object]) -> bool:
-    return all(isinstance(part, StreamingDataset) for part in parts)
+    return all(isinstance(part, RowMethods) for part in parts)
 
 
 def _as_stock(parts: Sequence[Any]) -> list[Any]:
-    return [part.with_known_features().to_stock() if isinstance(part, StreamingDataset) else part for part in parts]
+    return [part.with_known_features().to_stock() if isinstance(part, RowMethods) else part for part in parts]
 
 
 def _united(one: Any, other: Any, column: str) -> Any:
@@ -76,10 +79,8 @@ def _with_typed_media(spec: DatasetSpec) -> DatasetSpec:
     return replace(spec, node=mapped(spec.node, decode))
 
 
-def _combined(
-    parts: Sequence[StreamingDataset], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any
-) -> Any:
-    specs = [_with_typed_media(spec_of(part, "combine")) for part in parts]
+def _combined(parts: Sequence[RowMethods], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any) -> Any:
+    specs = [_with_typed_media(part._spec) for part in parts]
     if len({spec.whole_split for spec in specs}) > 1:
         found = [tuple(spec.whole_split) for spec in specs]
         raise ShardSafeError(f"Datasets must be split by node alike before they are combined, but have {found}.")
@@ -109,7 +110,7 @@ def _combined(
         share_scan=any(spec.share_scan for spec in specs),
         token_per_repo_id={repo: token for spec in specs for repo, token in (spec.token_per_repo_id or {}).items()},
     )
-    return StreamingDataset(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
+    return type(parts[0])(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
 
 
 def concatenate(
@@ -146,14 +147,20 @@ HOOKS: dict[str, Callable[..., Any]] = {"split": split_by_node, "interleave": in
 
 
 def install() -> None:
-    """These only act on our datasets, so they are put in place whenever one is made or unpickled."""
+    """Put the hooks in place of the stock functions, to which they pass on any dataset that is not ours."""
     for purpose, hook in HOOKS.items():
         setattr(*compat.HOOKS[purpose], hook)
 
 
+def install_for(dataset: RowMethods) -> None:
+    """Install the hooks, and keep them for as long as `dataset` lives."""
+    _ALIVE.add(dataset)
+    install()
+
+
 def uninstall_if_unused() -> None:
     """While one of our datasets is alive, the stock functions would split it by their own rule, unevenly."""
-    if ALIVE:
+    if _ALIVE:
         return
     for purpose, hook in HOOKS.items():
         if getattr(*compat.HOOKS[purpose]) is hook:  # or it is another library's by now

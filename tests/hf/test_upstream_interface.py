@@ -13,8 +13,7 @@ from support.shards import load, numbers, stock
 
 from hf_shardsafe import ShardSafeWarning, compat
 from hf_shardsafe.hf import combine
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset
-from hf_shardsafe.hf.dataset.unknown_methods import SAFE_TO_INHERIT, guard_unknown_methods
+from hf_shardsafe.hf.dataset.streaming import SAFE_TO_INHERIT, StreamingDataset, guard_unknown_methods
 
 STOCK_METHODS = {
     name: method

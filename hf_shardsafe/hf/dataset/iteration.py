@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
@@ -33,11 +32,11 @@ from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.stopping import closed_at_exit
 from hf_shardsafe.views.preview import dataset_html
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 #: Libraries hold back ranks and workers beyond `num_shards`, and this dataset divides any number of ways.
 _AMPLE_SHARDS = 1024
-
-#: All our datasets in this process.
-ALIVE: WeakSet[Iteration] = WeakSet()
 
 
 class _Pass:
@@ -80,21 +79,17 @@ class Iteration(compat.IterableDataset):
         self._latest_pass: _Pass | None = None
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
         self.stored_info().features = spec.features
-        self._hook_into_datasets()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_latest_pass": None}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
-        self._hook_into_datasets()
-
-    def _hook_into_datasets(self) -> None:
-        """Also where a dataset was only unpickled, `split_dataset_by_node` must go by record."""
-        from hf_shardsafe.hf import combine  # it imports this module
-
-        ALIVE.add(self)
-        combine.install()
+    def derived(self, spec: DatasetSpec, node: Node | None = None) -> Self:
+        """A new dataset in this one's epoch, from `spec`, with `node` as its pipeline. Every method ends with this."""
+        dataset = type(self)(replace(spec, node=node or spec.node), self.stored_info(), self.split)
+        dataset._epoch_was_set = self._epoch_was_set
+        if self.epoch:
+            compat.IterableDataset.set_epoch(dataset, self.epoch)
+        return dataset
 
     @property
     def info(self) -> Any:
@@ -186,11 +181,6 @@ class Iteration(compat.IterableDataset):
                 step.is_indexed and by_index(step.child).length(session) % step.size for step in batchings
             )
             return replace(counts, total=by_index(spec.node).length(session), has_short_row=has_short_row)
-
-    def take_epoch_of(self, other: Iteration) -> None:
-        self._epoch_was_set = other._epoch_was_set
-        if other.epoch:
-            super().set_epoch(other.epoch)
 
     def state_dict(self) -> State:
         """The position of this process's latest iteration, as JSON. It is exact under shuffle, and resumes by seeking.
@@ -324,14 +314,3 @@ class Iteration(compat.IterableDataset):
         for rows in chunked(self._rows(output_format), batch_size if batch_size and batch_size > 0 else None):
             if not drop_last_batch or len(rows) == batch_size:
                 yield present(rows)
-
-    def to_stock(self, parts: int | None = None) -> Any:
-        """The same rows in a stock dataset. A split that is still pending becomes the stock one."""
-        spec = self._spec
-        stock = self.as_stock(StockExamplesIterable(replace(spec, split=UNSPLIT, features=self.features), parts or 64))
-        return stock if spec.split == UNSPLIT else compat.STOCK["split"](stock, *spec.split)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        spec = self.with_known_features()._spec.bound()
-        files = max(1, shard_count(spec.node))
-        return Iteration(spec, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)

@@ -15,9 +15,11 @@ from hf_shardsafe.decode.aliases import Feature, Features
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.convert import is_json
 from hf_shardsafe.decode.tables import features_of
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.iteration import Iteration
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
+from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
 from hf_shardsafe.hf.transforms.batched import FilterBatches, MapBatches, in_chunks
 from hf_shardsafe.hf.transforms.call import Call, seeds_for_map
 from hf_shardsafe.hf.transforms.cast import Cast
@@ -28,11 +30,12 @@ from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import LoneReaderOnly, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import shard_count
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.sources.token_blocks import TokenBlocks
 
 if TYPE_CHECKING:
-    from hf_shardsafe.hf.dataset.streaming import StreamingDataset
+    from typing_extensions import Self
 
 _ROWS_FOR_FEATURES = 5
 Names = str | Sequence[str]
@@ -66,17 +69,14 @@ def _max_error_rate(node: Node) -> float | None:
 
 
 class RowMethods(Iteration):
-    def derived(self, spec: DatasetSpec, node: Node | None = None) -> StreamingDataset:
-        raise NotImplementedError
-
-    def _with_op(self, op: RowOp, edit_features: Callable[[Features], Features]) -> StreamingDataset:
+    def _with_op(self, op: RowOp, edit_features: Callable[[Features], Features]) -> Self:
         return self.derived(self._spec.edit_features(edit_features), mapped(self._spec.node, op))
 
     def _for_function(self, with_indices: bool) -> DatasetSpec:
         """As in datasets, indices count the rank's own rows."""
         return self._spec.bound() if with_indices else self._spec
 
-    def with_format(self, type: str | None = None) -> StreamingDataset:
+    def with_format(self, type: str | None = None) -> Self:
         """Rows as tensors, arrays or tables, for the consumer and for the functions of later steps.
 
         Args:
@@ -103,7 +103,7 @@ class RowMethods(Iteration):
         *,
         seed: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-    ) -> StreamingDataset:
+    ) -> Self:
         """Update each row with the dict that a function returns. Values are decoded as the function reads them.
 
         Args:
@@ -154,7 +154,7 @@ class RowMethods(Iteration):
         batched: bool = False,
         batch_size: int | None = 1000,
         fn_kwargs: dict[str, Any] | None = None,
-    ) -> StreamingDataset:
+    ) -> Self:
         """Keep the rows for which a function is true. Of the others, only what it reads is decoded.
 
         Args:
@@ -176,7 +176,7 @@ class RowMethods(Iteration):
             return self.derived(spec, in_chunks(spec.node, judge))
         return self.derived(spec, Filter(spec.node, KeepRow(call), with_indices))
 
-    def add_column(self, name: str, column: Sequence[Any]) -> StreamingDataset:
+    def add_column(self, name: str, column: Sequence[Any]) -> Self:
         """Add values by position. To add them by key, see `hf_shardsafe.join`.
 
         Args:
@@ -190,7 +190,7 @@ class RowMethods(Iteration):
         node = spec.node if spec.is_counted else LoneReaderOnly(spec.node)
         return self.derived(spec.with_features(), mapped(node, Add(name, column)))
 
-    def rename_column(self, original_column_name: str, new_column_name: str) -> StreamingDataset:
+    def rename_column(self, original_column_name: str, new_column_name: str) -> Self:
         """Give one column another name.
 
         Args:
@@ -202,7 +202,7 @@ class RowMethods(Iteration):
         """
         return self.rename_columns({original_column_name: new_column_name})
 
-    def rename_columns(self, column_mapping: dict[str, str]) -> StreamingDataset:
+    def rename_columns(self, column_mapping: dict[str, str]) -> Self:
         """Give several columns other names.
 
         Args:
@@ -218,7 +218,7 @@ class RowMethods(Iteration):
 
         return self._with_op(Rename(new_names), renamed)
 
-    def remove_columns(self, column_names: Names) -> StreamingDataset:
+    def remove_columns(self, column_names: Names) -> Self:
         """Drop columns. They are not decoded, nor even read unless an earlier function may look at them.
 
         Args:
@@ -234,7 +234,7 @@ class RowMethods(Iteration):
 
         return self._with_op(Remove(removed), remaining)
 
-    def select_columns(self, column_names: Names) -> StreamingDataset:
+    def select_columns(self, column_names: Names) -> Self:
         """Keep only these columns. The others are not decoded, nor even read unless an earlier function may look.
 
         Args:
@@ -254,7 +254,7 @@ class RowMethods(Iteration):
             return self._retyped(selected, selects=True)
         return self._with_op(Select(tuple(names)), selected)
 
-    def cast_column(self, column: str, feature: Feature) -> StreamingDataset:
+    def cast_column(self, column: str, feature: Feature) -> Self:
         """Give one column another feature. A value that it cannot hold is an error, and is never rounded or cut.
 
         Args:
@@ -267,7 +267,7 @@ class RowMethods(Iteration):
         """
         return self._retyped(lambda old: datasets.Features({**old, column: compat.normalized(feature)}), selects=False)
 
-    def cast(self, features: Features) -> StreamingDataset:
+    def cast(self, features: Features) -> Self:
         """Give all columns these features, as `cast_column` does for one.
 
         Args:
@@ -278,7 +278,7 @@ class RowMethods(Iteration):
         """
         return self._retyped(lambda _: datasets.Features(compat.normalized(features)), selects=True)
 
-    def decode(self, enable: bool = True, num_threads: int | None = None) -> StreamingDataset:
+    def decode(self, enable: bool = True, num_threads: int | None = None) -> Self:
         """Switch the decoding of images, audio and video on or off.
 
         Args:
@@ -307,7 +307,7 @@ class RowMethods(Iteration):
 
     def _retyped(
         self, edit_features: Callable[[Features], Features], *, selects: bool, **decoder_settings: Any
-    ) -> StreamingDataset:
+    ) -> Self:
         """With other features. If no step has handled the rows yet, the decoder gives them. Else a `Cast` does."""
         spec = self._spec
         if spec.borrowed:
@@ -329,7 +329,7 @@ class RowMethods(Iteration):
         cast = Cast(changed, tuple(new) if selects else None, codec_of(spec.node, spec.token_per_repo_id), most_lenient)
         return self.derived(spec.with_features(new if old or selects else None), mapped(spec.node, cast))
 
-    def with_known_features(self) -> StreamingDataset:
+    def with_known_features(self) -> Self:
         """The same dataset, with features inferred from its first rows if a `map` has left them unknown."""
         if self.features is not None:
             return self
@@ -337,3 +337,14 @@ class RowMethods(Iteration):
             rows = decoding_late(self._spec.node).streamer.read_all(context).rows
             features = features_of(list(islice(rows, _ROWS_FOR_FEATURES)))
         return self.derived(self._spec.with_features(features))
+
+    def to_stock(self, parts: int | None = None) -> Any:
+        """The same rows in a stock dataset. A split that is still pending becomes the stock one."""
+        spec = self._spec
+        stock = self.as_stock(StockExamplesIterable(replace(spec, split=UNSPLIT, features=self.features), parts or 64))
+        return stock if spec.split == UNSPLIT else compat.STOCK["split"](stock, *spec.split)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        spec = self.with_known_features()._spec.bound()
+        files = max(1, shard_count(spec.node))
+        return RowMethods(spec, self.info, self.split).to_stock(files).push_to_hub(*args, **kwargs)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
@@ -20,12 +24,24 @@ from hf_shardsafe.loading.planned import log_remainder
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.map import mapped
-from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.rank_split import split_below_maps
 from hf_shardsafe.pipeline.source import shard_count
 from hf_shardsafe.plan.schedule import Remainder, quota
 from hf_shardsafe.sources.version_1 import under_version_1_rules
 from hf_shardsafe.storage.session import Session
+
+
+def seeded(seed: Any, generator: Any, buffer_size: int) -> ShuffleOptions:
+    """In a job, an open seed is the same on every rank, so that replicas and a later take() agree."""
+    if generator is None and seed is None:
+        return ShuffleOptions(
+            job.next_ordinal("seed") if job.live().world_size > 1 else secrets.randbits(53), buffer_size, False
+        )
+    if generator is None and isinstance(seed, int | np.integer):
+        return ShuffleOptions(int(seed), buffer_size)
+    source = np.random.default_rng(deepcopy(seed if generator is None else generator))
+    return ShuffleOptions(int(source.bit_generator.random_raw()) >> 11, buffer_size)
 
 
 @dataclass(frozen=True)

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-import secrets
-from copy import deepcopy
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
 import datasets
-import numpy as np
 
 from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import checked_split
-from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.errors import ShardSafeError, warn
+from hf_shardsafe.hf import combine
 from hf_shardsafe.hf.dataset.row_methods import Names, RowMethods, column_list
-from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.hf.dataset.unknown_methods import guard_unknown_methods
+from hf_shardsafe.hf.dataset.spec import DatasetSpec, seeded
 from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.pipeline.batch import Batch, BatchByColumn
-from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.repeat import Repeat
 from hf_shardsafe.pipeline.shuffle import shuffled
 from hf_shardsafe.pipeline.slice.rules import sharded, sliced
 from hf_shardsafe.plan.runs import END
 
+C = TypeVar("C", bound=type)
 
-def seeded(seed: Any, generator: Any, buffer_size: int) -> ShuffleOptions:
-    """In a job, an open seed is the same on every rank, so that replicas and a later take() agree."""
-    if generator is None and seed is None:
-        return ShuffleOptions(
-            job.next_ordinal("seed") if job.live().world_size > 1 else secrets.randbits(53), buffer_size, False
-        )
-    if generator is None and isinstance(seed, int | np.integer):
-        return ShuffleOptions(int(seed), buffer_size)
-    source = np.random.default_rng(deepcopy(seed if generator is None else generator))
-    return ShuffleOptions(int(source.bit_generator.random_raw()) >> 11, buffer_size)
+#: Stock methods that get their rows from `self.with_format("arrow").iter(...)`, and so from ours.
+SAFE_TO_INHERIT = frozenset(
+    {"to_csv", "to_dict", "to_json", "to_list", "to_pandas", "to_parquet", "to_polars", "to_sql"}
+)
 
 
 def spec_of(dataset: Any, user: str) -> DatasetSpec:
@@ -61,15 +54,48 @@ def _row_count(n: int) -> int:
     return min(max(operator.index(n), 0), END - 1)
 
 
+def unknown_methods(ours: type) -> list[str]:
+    """The public instance methods of the stock class that `ours` neither defines nor knows to be safe."""
+    stock = vars(datasets.IterableDataset)
+    return [
+        name
+        for name, method in stock.items()
+        if inspect.isfunction(method)
+        and not name.startswith("_")
+        and name not in SAFE_TO_INHERIT
+        and getattr(ours, name) is method
+    ]
+
+
+def _on_a_stock_dataset(name: str) -> Callable[..., Any]:
+    @wraps(getattr(datasets.IterableDataset, name))
+    def method(self: Any, *args: Any, **options: Any) -> Any:
+        warn(
+            f"hf_shardsafe does not know IterableDataset.{name}() of datasets {datasets.__version__}, so it runs on a "
+            "stock dataset. Equal steps and exact resuming end there. A newer hf_shardsafe may know it."
+        )
+        return getattr(self.with_known_features().to_stock(), name)(*args, **options)
+
+    return method
+
+
+def guard_unknown_methods(ours: C) -> C:
+    for name in unknown_methods(ours):
+        setattr(ours, name, _on_a_stock_dataset(name))
+    return ours
+
+
 @guard_unknown_methods
 class StreamingDataset(RowMethods):
     """What `load_dataset(..., streaming=True)` gives for tar and TFRecord shards: a `datasets.IterableDataset`."""
 
-    def derived(self, spec: DatasetSpec, node: Node | None = None) -> StreamingDataset:
-        """A new dataset from `spec`, with `node` as its pipeline. Every method ends with this."""
-        dataset = StreamingDataset(replace(spec, node=node or spec.node), self.stored_info(), self.split)
-        dataset.take_epoch_of(self)
-        return dataset
+    def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
+        super().__init__(spec, info, split)
+        combine.install_for(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        combine.install_for(self)  # a process that only unpickled the dataset may split it too
 
     def shuffle(
         self, seed: Any = None, generator: Any = None, buffer_size: int = 1000, max_buffer_input_shards: int = 10
