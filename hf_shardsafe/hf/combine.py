@@ -159,7 +159,7 @@ def install_for(dataset: RowMethods) -> None:
 
 
 def uninstall_if_unused() -> None:
-    """While one of our datasets is alive, the stock functions would split it by their own rule, unevenly."""
+    """Put the stock functions back, unless one of our datasets is alive, which they would split unevenly."""
     if _ALIVE:
         return
     for purpose, hook in HOOKS.items():

@@ -135,7 +135,7 @@ def _value_of(trait: Trait, row: Row) -> Any:
 
 
 def _as_key(value: Any) -> Hashable:
-    """Tensors hash by identity, and NaN equals nothing, so either would give each row a bucket of its own."""
+    """The value as a key that equal values share. A tensor hashes by identity, and NaN equals nothing."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -49,7 +49,7 @@ class _Pass:
         self.finished = False
 
     def close(self) -> None:
-        """Let go of the open files."""
+        """Keep the last position, and drop the stream with its open files."""
         position, stand_ins = self._unread(), self.stand_ins()
         self._unread, self.stand_ins = lambda: position, lambda: stand_ins
 
@@ -70,6 +70,8 @@ def _refuse_second_split(spec: DatasetSpec) -> None:
 
 
 class Iteration(compat.IterableDataset):
+    """The base of `StreamingDataset`: it reads the rows that its `DatasetSpec` describes."""
+
     def __init__(self, spec: DatasetSpec, info: Any, split: Any) -> None:
         self._spec = spec
         self._epoch_was_set = False
@@ -150,25 +152,25 @@ class Iteration(compat.IterableDataset):
             confirm_same_data(self._spec.node)
 
     def _split_for_accelerate(self, part: RankInfo) -> DatasetSpec:
-        """Among the data-parallel ranks, so under tensor parallelism there are fewer parts than processes."""
+        """The spec of one data-parallel rank. Under tensor parallelism there are fewer of those than processes."""
         _refuse_second_split(self._spec)
         confirm_same_data(self._spec.node)
         return self._spec.split_again(*part)
 
     def accelerate_shares(self) -> accelerate_loaders.Shares | None:
-        """For an evaluation under Trainer. None unless Accelerate has split this dataset among all processes."""
+        """The whole dataset and this rank's unpadded share. None unless Accelerate split it among all processes."""
         if self._before_accelerate is None or self._spec.split != job.live():
             return None
         exact = Iteration(replace(self._spec, asked_remainder="keep"), self.stored_info(), self.split)
         return accelerate_loaders.Shares(self._before_accelerate, exact)
 
     def rows_read(self) -> accelerate_loaders.RowsRead:
-        """What this process has given in its latest iteration."""
+        """How many rows this process gave in its latest iteration, and how many of them were repeats."""
         latest = self._latest_pass
         return accelerate_loaders.RowsRead(latest.rows, latest.stand_ins()) if latest else accelerate_loaders.RowsRead()
 
     def row_counts(self) -> accelerate_loaders.RowCounts | None:
-        """What is known ahead of the rows. None for an endless dataset."""
+        """How the rows are split among the ranks, and their number if it is known. None for an endless dataset."""
         spec = self._spec
         if spec.node.is_endless:
             return None
@@ -229,7 +231,7 @@ class Iteration(compat.IterableDataset):
         return start, self._spec.node
 
     def _last_batch_to_pad(self) -> int:
-        """The size of every rank's last batch, where the padding has to stand last for `gather_for_metrics`."""
+        """The size of every rank's last batch if the padding must come last, for `gather_for_metrics`. Else 0."""
         spec = self._spec
         if not (self._before_accelerate and spec.is_counted and spec.remainder == "pad"):
             return 0
@@ -260,7 +262,7 @@ class Iteration(compat.IterableDataset):
         return Consumer(*spec.split, worker.id, worker.num_workers, batch_size, spec.remainder)
 
     def _batch_size(self) -> int:
-        """Each worker gets whole batches of this size, so that only the last of all is short."""
+        """The batch size of the loader that reads this dataset. Shares are cut so that only one batch is short."""
         stated, seen = self._spec.batch_size, callers.torch_batch_size()
         if seen and (ranks := getattr(callers.dividing_wrapper(), "num_processes", 0)):
             return seen * ranks  # an IterableDatasetShard takes a batch for each rank at a time

@@ -56,7 +56,7 @@ def _is_worth_finding(node: RowSlice) -> bool:
 
 
 def _landmarks(node: RowSlice, shared: job.SharedWork) -> Landmarks:
-    """Every rank would find the same ones, so one that gets no answer just looks for itself."""
+    """The slice's landmarks, from the first rank to claim the search. A rank that gets no answer searches too."""
     name = _task_name(node)
     is_mine = name is None or shared.claim(name)
     if name and not is_mine and (text := shared.collect(name)):
@@ -73,7 +73,7 @@ def _landmarks(node: RowSlice, shared: job.SharedWork) -> Landmarks:
 
 
 def _task_name(node: RowSlice) -> str | None:
-    """Two slices can differ in nothing but a filter's function, so that is part of the name."""
+    """A name for the search that all ranks agree on. It covers the functions, in which alone two slices may differ."""
     functions = [value for step in node.walk() for value in vars(step).values() if callable(value)]
     try:
         code = compat.hash_value(functions)

@@ -56,7 +56,7 @@ def _everything(example: Any, *_: Any) -> bool:
 
 
 def _rows_per_call(batched: bool, batch_size: int | None) -> int | None:
-    """None stands for all rows."""
+    """How many rows a function is given at a time, or None for all of them."""
     if not batched:
         return 1
     return batch_size if batch_size and batch_size > 0 else None
@@ -69,11 +69,13 @@ def _max_error_rate(node: Node) -> float | None:
 
 
 class RowMethods(Iteration):
+    """The part of `StreamingDataset` that changes rows, columns and features, or exports them."""
+
     def _with_op(self, op: RowOp, edit_features: Callable[[Features], Features]) -> Self:
         return self.derived(self._spec.edit_features(edit_features), mapped(self._spec.node, op))
 
     def _for_function(self, with_indices: bool) -> DatasetSpec:
-        """As in datasets, indices count the rank's own rows."""
+        """The spec to add a function to. With indices the split comes first: as in stock, they count a rank's rows."""
         return self._spec.bound() if with_indices else self._spec
 
     def with_format(self, type: str | None = None) -> Self:
@@ -308,7 +310,7 @@ class RowMethods(Iteration):
     def _retyped(
         self, edit_features: Callable[[Features], Features], *, selects: bool, **decoder_settings: Any
     ) -> Self:
-        """With other features. If no step has handled the rows yet, the decoder gives them. Else a `Cast` does."""
+        """The dataset with edited features. The decoder gives them, or a `Cast` if a step has handled the rows."""
         spec = self._spec
         if spec.borrowed:
             return self.derived(spec.edit_features(edit_features))

@@ -33,7 +33,7 @@ from hf_shardsafe.storage.session import Session
 
 
 def seeded(seed: Any, generator: Any, buffer_size: int) -> ShuffleOptions:
-    """In a job, an open seed is the same on every rank, so that replicas and a later take() agree."""
+    """The options of a shuffle. With no seed, all ranks of a job get the same one, so that a later take() agrees."""
     if generator is None and seed is None:
         return ShuffleOptions(
             job.next_ordinal("seed") if job.live().world_size > 1 else secrets.randbits(53), buffer_size, False
@@ -46,16 +46,20 @@ def seeded(seed: Any, generator: Any, buffer_size: int) -> ShuffleOptions:
 
 @dataclass(frozen=True)
 class DatasetSpec:
-    """`split` is applied last, after the epoch's order. `built_in` is a split that a later step fixed in `node`."""
+    """A dataset's pipeline, features, format and split among the ranks."""
 
     node: Node
     features: Any = None
+    #: On a rank with no files, the features that it will fetch from another rank.
     borrowed: BorrowedFeatures | None = None
     format: str | None = None
+    #: The split that is still to be made. It is applied last, after the epoch's order.
     split: RankInfo = UNSPLIT
+    #: The split that `bound` has made a step of `node`.
     built_in: RankInfo = UNSPLIT
     asked_remainder: Remainder | None = None
     batch_size: int | None = None
+    #: Whether the ranks divide the scan of the shards among them.
     share_scan: bool = False
     #: Whether steps were added under a table format, and so give rows whose media is still encoded.
     media_encoded: bool = False
@@ -87,7 +91,7 @@ class DatasetSpec:
         return replace(self, node=self.node.with_seeds(seeds))
 
     def bound(self) -> DatasetSpec:
-        """Make the split a step, for what counts rows and so must come after it."""
+        """The spec with its pending split as a step of the pipeline, so that a next step counts one rank's rows."""
         if self.split == UNSPLIT:
             return self
         node = split_below_maps(self.node, *self.split, self.remainder)
@@ -112,7 +116,7 @@ class DatasetSpec:
         return replace(spec, node=preparing.with_landmarks(spec.node))
 
     def prepare(self) -> None:
-        """Learn now what every worker would otherwise find out for itself."""
+        """Count and measure the shards now, so that each worker need not."""
         preparing.learn_counts_and_sizes(self.node, share_scan=self.share_scan)
 
     def length(self) -> int | None:
@@ -133,7 +137,7 @@ class DatasetSpec:
         return OutputFormat(self.format, self.features)
 
     def decoded_for(self, output_format: OutputFormat) -> DatasetSpec:
-        """For a consumer to read: no further step may be added. Only what is used gets decoded."""
+        """The spec ready to be read, decoding only the values that are used. No further step may be added to it."""
         spec = self.for_step(output_format)
         return replace(spec, node=decoding_late(spec.node))
 
@@ -146,7 +150,7 @@ class DatasetSpec:
         return replace(self, node=under_version_1_rules(self.node)).decoded_for(self.output_format).node
 
     def for_step(self, output_format: OutputFormat) -> DatasetSpec:
-        """Spare the decoder what the format would only undo. Encoding an image again would change it."""
+        """The spec with its decoder set to suit `output_format`. For a table, media stays in its stored bytes."""
         if output_format.is_table:
             return replace(self, node=retargeted(self.node, "arrow"), media_encoded=True)
         node = retargeted(self.node, "tensors") if output_format.is_tensor else self.node
@@ -155,5 +159,5 @@ class DatasetSpec:
         return replace(self, node=node, media_encoded=False)
 
     def for_inspection(self) -> DatasetSpec:
-        """For a step that looks at rows, and then passes them on as they are."""
+        """The spec to add a step to that looks at rows and passes them on unchanged, as a filter does."""
         return self.for_step(self.output_format if self.output_format.is_table else OutputFormat())

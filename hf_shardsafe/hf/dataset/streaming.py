@@ -33,6 +33,7 @@ SAFE_TO_INHERIT = frozenset(
 
 
 def spec_of(dataset: Any, user: str) -> DatasetSpec:
+    """The spec of one of our datasets. For anything else, a TypeError says that `user` cannot take it."""
     if not isinstance(dataset, StreamingDataset):
         hint = "Pick one split of it." if isinstance(dataset, dict) else "Load it with hf_shardsafe and streaming=True."
         raise TypeError(
@@ -42,7 +43,7 @@ def spec_of(dataset: Any, user: str) -> DatasetSpec:
 
 
 def as_batches(spec: DatasetSpec) -> DatasetSpec:
-    """With the features of rows that hold a list for each column."""
+    """The spec with each feature turned into a list of it, as the rows of `batch()` have."""
 
     def listed(features: Any) -> Any:
         return datasets.Features({name: compat.list_of(feature, batch=True) for name, feature in features.items()})
@@ -80,6 +81,7 @@ def _on_a_stock_dataset(name: str) -> Callable[..., Any]:
 
 
 def guard_unknown_methods(ours: C) -> C:
+    """Make each method that a later release of `datasets` adds warn, and run on a stock copy of the dataset."""
     for name in unknown_methods(ours):
         setattr(ours, name, _on_a_stock_dataset(name))
     return ours
