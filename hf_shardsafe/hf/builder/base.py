@@ -1,9 +1,8 @@
-"""The builder that both formats share."""
+"""The builder of shards that hold one record after another. It streams them, or builds an Arrow dataset."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
@@ -18,23 +17,18 @@ from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.distributed import job
 from hf_shardsafe.errors import JobError, SchemaError, ShardSafeError, warn
 from hf_shardsafe.formats.base import Format, ParseOptions, Record
-from hf_shardsafe.formats.tar.layout import Finding, LayoutSurvey
-from hf_shardsafe.hf import combine
+from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.hf.builder.features import settle, unmatched_features
-from hf_shardsafe.hf.builder.options import ShardConfig, cache_folder, check_option_names
 from hf_shardsafe.hf.builder.resolver import SourceResolver
-from hf_shardsafe.hf.builder.selection import Selection, repeated_shards
-from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset
-from hf_shardsafe.hf.ranks import BorrowedFeatures, announce_features, pooled
+from hf_shardsafe.hf.builder.selection import ChoosesShards, Selection
+from hf_shardsafe.hf.builder.streaming import Splits, StreamingBuilder, version_of
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
-from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.plan.schedule import Schedule, Topology
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.sources.indexed_shards import IndexedShards
-from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 
@@ -44,55 +38,25 @@ _TABLE_BYTES = 16 << 20
 _TABLE_ROWS = 1000
 _FIRST_TABLE_ROWS = 8
 
-Splits = Mapping[str, Sequence[Shard]]
 
-
-class ShardBuilder(compat.Builder):
+class ShardBuilder(StreamingBuilder):
     """Lists the shards, settles their features, and streams them or builds an Arrow dataset of them.
 
     A subclass gives `FORMAT` and `decoder`. It may set `DATA_FILES`, for callers that give no `data_files`.
     """
 
-    BUILDER_CONFIG_CLASS = ShardConfig
-    DATA_FILES: ClassVar[Any] = None
     FORMAT: ClassVar[Format]
 
-    def __init__(
-        self,
-        cache_dir: str | None = None,
-        *,
-        download_config: datasets.DownloadConfig | None = None,
-        whole_folder: bool = False,
-        **options: Any,
-    ) -> None:
-        """`whole_folder` says that neither the caller nor a card chose the files."""
-        given = {name for name, value in options.items() if value is not None}
-        check_option_names([name for name in options if name in given or not self.BUILDER_CONFIGS], type(self))
-        storage = _storage_config(cache_dir, download_config, options)
-        self._lister = Lister(storage)
-        self._selection = Selection(self.FORMAT, self._lister, storage)
-        self._whole_folder = whole_folder
-        self._listed: dict[str, list[Shard]] | None = None
-        self._decode: Decode | None = None
-        #: What was warned of so far: files left out, features that match nothing, and so on.
-        self.findings: list[Finding] = []
-
-        files = options["data_files"] if "data_files" in given else self.DATA_FILES
-        pool = bool(options.get("pool_ranks"))
-        if files is not None and (pool or not isinstance(files, compat.DataFilesDict)):
-            self._listed = self._list(files, options.get("base_path") or "", pool, storage.limits)
-            options["data_files"] = _as_data_files(self._listed)
-        self._given_features = compat.normalized(options.get("features"))
-        self._card_features = None if "features" in given else (options.get("info") or self._info()).features
-        options["storage_options"] = {  # a copy two levels deep, because the stock builder writes its token there
-            name: dict(value) if isinstance(value, dict) else value for name, value in storage.storage_options.items()
-        }
+    def __init__(self, cache_dir: str | None = None, **options: Any) -> None:
         super().__init__(cache_dir, **options)
-
-        self.config.check(given)
-        storage.shard_cache_bytes = self.config.shard_cache_bytes
-        self.resolver = self._make_resolver(storage, self.config.index_place(given, self.base_path))
+        self.resolver = self._make_resolver(self.storage, self._index)
         self.extend_cache_key(ROWS_VERSION, type(self).__qualname__, self.cache_key())
+
+    def selection(self) -> ChoosesShards:
+        return Selection(self.FORMAT, self._lister, self.storage)
+
+    def node(self, shards: Sequence[Shard], decode: Decode) -> Node:
+        return self.resolver.node(shards, decode)
 
     def decoder(self, **settings: Any) -> Decode:
         """The step that makes rows of this format's records. `settings` are fields of `Decode`."""
@@ -106,69 +70,17 @@ class ShardBuilder(compat.Builder):
         """The names that `features=` can use for this record's values."""
         return record.fields
 
-    def _info(self) -> datasets.DatasetInfo:
-        return datasets.DatasetInfo()
-
     def _make_resolver(self, storage: StorageConfig, index: str) -> SourceResolver:
         config = self.config
-        skips = config.on_error == "skip"
-        decode = self.decoder(
-            limits=storage.limits,
-            skips=skips,
-            max_error_rate=config.max_error_rate,
-            decode_size=config.decode_size,
-            token_per_repo_id={self.repo_id: storage.token} if self.repo_id else {},
-        )
+        decode = self.decoder(**self.decoder_settings())
         if (chosen := config.columns or self._given_features) is not None:
             decode = replace(decode, features=dict.fromkeys(chosen), selection="chosen")
-        parsing = ParseOptions(storage.limits, skips, config.ignore_zeros, key_split=config.key_split or "first")
+        parsing = ParseOptions(storage.limits, decode.skips, config.ignore_zeros, key_split=config.key_split or "first")
         return SourceResolver(self.FORMAT, storage, self._lister, parsing, decode, index, config.key_split is not None)
-
-    # Which shards each split has
-
-    def _list(self, files: Any, base: str, pool: bool, limits: Limits) -> dict[str, list[Shard]]:
-        """The shards that a `data_files` argument names."""
-        if isinstance(files, os.PathLike):
-            files = os.fspath(files)
-        if isinstance(files, Mapping):
-            files = {split: list(names) if isinstance(names, list | tuple) else names for split, names in files.items()}
-        listed = {
-            split: self._selection.from_patterns(self._lister.resolve(patterns, base))
-            for split, patterns in compat.sanitize_patterns(files or []).items()
-        }
-        if not pool:
-            return listed
-        urls = {split: [file.url for shard in shards for file in shard.files] for split, shards in listed.items()}
-        return {split: self._lister.describe(united) for split, united in pooled(urls, limits).items()}
-
-    def _split_generators(self, dl_manager: object) -> list[datasets.SplitGenerator]:
-        """An override gives each split's paths, URLs or patterns as `gen_kwargs={"shards": [...]}`."""
-        files = self.config.data_files
-        if not files:
-            raise ShardSafeError("No data files were given. Pass data_files= or data_dir=.")
-        if self._listed is None:
-            self._listed = self._selection.from_folder(files, whole_folder=self._whole_folder)
-        return [datasets.SplitGenerator(split, {"shards": shards}) for split, shards in self._listed.items()]
-
-    def _resolved(self, shards: str | Sequence[Shard] | Sequence[str]) -> list[Shard]:
-        names = [shards] if isinstance(shards, str) else shards
-        described = [shard for shard in names if isinstance(shard, Shard)]
-        if len(described) == len(names):
-            return described
-        return self._lister.resolve(
-            [name.url if isinstance(name, Shard) else name for name in names], self.base_path or ""
-        )
-
-    def splits(self) -> dict[str, list[Shard]]:
-        splits = {str(one.name): self._resolved(one.gen_kwargs["shards"]) for one in self.split_generators()}
-        self._report(self._selection.findings)
-        self._report(repeated_shards(split, shards) for split, shards in splits.items())
-        return splits
 
     # Features, and whether the records look as they were meant
 
     def settled(self, splits: Splits) -> Decode:
-        """The decoding step, with the features that all splits share."""
         if self._decode is None:
             records = [] if self._given_features else self.resolver.sampled(list(splits.values()))
             self._decode = self._settle(records)
@@ -177,8 +89,7 @@ class ShardBuilder(compat.Builder):
     def _settle(self, records: Iterable[Record]) -> Decode:
         return settle(self.resolver.decode, records, self._given_features, self._card_features, self.config.columns)
 
-    def _check_samples(self, loaded: Iterable[Sequence[Shard]], splits: Splits) -> None:
-        """Warn of what the samples of the `loaded` lists of shards show, or refuse them if it is clearly wrong."""
+    def check_samples(self, loaded: Iterable[Sequence[Shard]], splits: Splits) -> None:
         decode = self.settled(splits)
         if self.config.key_split:  # whoever chose a rule has thought about the dots
             decode.once.first("dots")
@@ -214,56 +125,6 @@ class ShardBuilder(compat.Builder):
             fields.update(*(entry.coverage for entry in catalog.known.entries.values()))
         return fields
 
-    def _report(self, findings: Iterable[Finding | None]) -> None:
-        for finding in findings:
-            if finding and finding not in self.findings:
-                self.findings.append(finding)
-                warn(str(finding))
-
-    def _borrow(self, splits: Splits, split: object, features: datasets.Features | None) -> BorrowedFeatures | None:
-        """Offer this rank's features to the others. If it has none, give the means to fetch theirs."""
-        load = announce_features(split, features)
-        rank, world_size = job.live()
-        if world_size > 1 and not any(splits.values()) and not self.config.pool_ranks:
-            warn(
-                f"Rank {rank} has no files, so it yields nothing while the others take their steps. Pass "
-                "pool_ranks=True to unite the ranks' lists, or give all ranks the same data_files and split by record."
-            )
-        return None if features else BorrowedFeatures(load, self.resolver.storage.limits.features_seconds)
-
-    # Streaming
-
-    def as_streaming_dataset(self, split: str | None = None, base_path: str | None = None) -> Any:
-        """One split, several joined with "+", or with no `split` a dict of them all."""
-        combine.install()
-        splits = self.splits()
-        names = list(splits) if str(split) in ("None", "all") else [name.strip() for name in str(split).split("+")]
-        if not splits.keys() >= set(names):
-            raise ShardSafeError(f"Bad split: {split}. Available splits: {list(splits)}")
-        loaded = splits if split is None else {str(split): [shard for name in names for shard in splits[name]]}
-        decode = self.settled(splits)
-        self.info.features = decode.features or None
-        borrowed = self._borrow(splits, split, self.info.features)
-        self._check_samples(loaded.values(), splits)
-        streamed = {name: self._streamed(name, shards, decode, borrowed) for name, shards in loaded.items()}
-        return datasets.IterableDatasetDict(streamed) if split is None else streamed[str(split)]
-
-    def _streamed(
-        self, split: str, shards: Sequence[Shard], decode: Decode, borrowed: BorrowedFeatures | None
-    ) -> StreamingDataset:
-        spec = DatasetSpec(
-            self.resolver.node(shards, decode),
-            decode.features or None,
-            borrowed,
-            token_per_repo_id=decode.token_per_repo_id,
-            asked_remainder=self.config.remainder,
-            batch_size=self.config.batch_size,
-            share_scan=self.config.index == "build",
-        )
-        if self.config.pool_ranks:
-            spec = spec.split_again(*job.live())
-        return StreamingDataset(spec, self.info, split)
-
     # Building an Arrow dataset
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
@@ -272,7 +133,7 @@ class ShardBuilder(compat.Builder):
             warn("decode_size has no effect here: a built dataset keeps its images encoded. Pass streaming=True.")
         splits = self.splits()
         decode = self.settled(splits)
-        self._check_samples(splits.values(), splits)
+        self.check_samples(splits.values(), splits)
         key_splits = [self.resolver.open(shards)[0].parsing.key_split for shards in splits.values()]
         self.extend_cache_key(self._versions(splits), key_splits)
         try:
@@ -292,7 +153,7 @@ class ShardBuilder(compat.Builder):
         unversioned = [shard for shard in shards if shard.size is None]
         with Session() as session:
             probed = session.each(lambda shard: session.probe(shard, self.resolver.storage), unversioned, parallel=True)
-            return [_version(shard) for shard in (*shards, *probed)]
+            return [version_of(shard) for shard in (*shards, *probed)]
 
     def _generate_tables(self, shards: Sequence[Shard] | Sequence[str]) -> Iterator[tuple[object, pa.Table]]:
         """Tables of about `_TABLE_BYTES` each. With `num_proc`, `shards` is a part of one split."""
@@ -333,32 +194,6 @@ class ShardBuilder(compat.Builder):
         schedule = Schedule(len(dataset), Topology(world_size, remainder=self.config.remainder or "pad"))
         rows = [row for read in schedule.reads(rank, 0) for row in range(read.start, read.stop)]
         return dataset.select(rows, keep_in_memory=True)
-
-
-def _storage_config(
-    cache_dir: str | None, download_config: datasets.DownloadConfig | None, options: Mapping[str, Any]
-) -> StorageConfig:
-    """The builder's own keywords overrule its `download_config`."""
-    token = options.get("token")
-    if token is None:
-        token = getattr(download_config, "token", None)
-    storage_options = {**getattr(download_config, "storage_options", {}), **(options.get("storage_options") or {})}
-    limits = Limits.from_option(options.get("limits"))
-    return StorageConfig(token, storage_options, datasets.config.HF_ENDPOINT, limits, cache_folder(cache_dir))
-
-
-def _version(shard: Shard) -> str:
-    """A build is only reused if its rows would name the shard alike."""
-    return f"{shard.size} {shard.version}{shard.alias or ''}"
-
-
-def _as_data_files(splits: Splits) -> Any:
-    """The listing as the stock builder wants it, which keeps it from listing again."""
-    data_files = compat.DataFilesDict()
-    for split, shards in splits.items():
-        files = [file for shard in shards for file in shard.files]
-        data_files[split] = compat.DataFilesList([file.url for file in files], [(_version(file),) for file in files])
-    return data_files
 
 
 def _about_how_many_records(catalog: Catalog) -> int:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from hf_shardsafe import compat
 from hf_shardsafe.errors import MissingFileError, ShardError, printable, redact
@@ -72,6 +73,16 @@ def _is_never_a_shard(url: str) -> bool:
     name = _COMPRESSION.sub("", split_folder(url)[1])
     is_media = name.rpartition(".")[2].lower() in compat.MEDIA_BY_EXTENSION
     return is_media or is_sidecar(name) or bool(_OTHER_FILES.search(name))
+
+
+class ChoosesShards(Protocol):
+    """Picks one format's shards among listed files. `findings` names those that were left out."""
+
+    findings: list[Finding]
+
+    def from_patterns(self, files: list[Shard]) -> list[Shard]: ...
+
+    def from_folder(self, splits: Mapping[str, Sequence[str]], *, whole_folder: bool) -> dict[str, list[Shard]]: ...
 
 
 @dataclass
