@@ -11,6 +11,7 @@ import datasets
 from hf_shardsafe import compat
 from hf_shardsafe.decode import images
 from hf_shardsafe.decode.aliases import Feature
+from hf_shardsafe.decode.containers import stated_size
 from hf_shardsafe.errors import Once
 
 #: Pillow recognises these, so stock calls them images, but it has no decoder for them.
@@ -26,8 +27,6 @@ MEDIA_BY_EXTENSION = {
 _MP3_WITH_LENGTH = re.compile(rb"\0{9}(Xing|Info)\0")
 #: The stated length of an MP3 includes the encoder's padding, up to three frames of 72 ms.
 _MOST_PADDING_SECONDS = 0.25
-#: A WAV that was written to a pipe states a size of about 2 GiB or more.
-_UNKNOWN_RIFF_SIZE = 0x7FFF0000
 
 #: Media as a table stores it: `{"bytes": ..., "path": ...}`.
 StoredMedia = dict[str, Any]
@@ -62,22 +61,27 @@ class MediaCodec:
         return value
 
 
+def _check_size(data: bytes) -> None:
+    if len(data) < (size := stated_size(data)):
+        raise ValueError(f"it ends after {len(data):,} of {size:,} bytes")
+
+
 def play_to_the_end(value: Any) -> None:
     """Raise if the value is a sound or a video that is damaged or cut. Making its decoder has only read the header."""
-    if hasattr(value, "get_frame_at"):
+    if isinstance(value, bytes):  # formats that `datasets` does not decode, such as m4a and webm
+        _check_size(value)
+    elif hasattr(value, "get_frame_at"):
+        _check_size(datasets.Video().encode_example(value)["bytes"] or b"")
         for number in range(len(value)):
             value.get_frame_at(number)
     elif hasattr(value, "get_all_samples"):
+        _check_size(data := datasets.Audio().encode_example(value)["bytes"] or b"")
         played = value.get_all_samples().duration_seconds
         stated = value.metadata.duration_seconds_from_header or 0
-        data = datasets.Audio().encode_example(value)["bytes"] or b""
         # For other files, FFmpeg only estimates the length.
         states_its_length = data.startswith(b"fLaC") or _MP3_WITH_LENGTH.search(data, 0, 1024)
         if states_its_length and played < stated - _MOST_PADDING_SECONDS:
             raise ValueError(f"it ends after {played:.2f} of {stated:.2f} seconds")
-        riff_size = int.from_bytes(data[4:8], "little") if data.startswith(b"RIFF") else 0
-        if len(data) < riff_size < _UNKNOWN_RIFF_SIZE:
-            raise ValueError(f"it ends after {len(data):,} of {riff_size + 8:,} bytes")
 
 
 def checked_for_table(stored: StoredMedia, *, thorough: bool, once: Once) -> StoredMedia:

@@ -30,7 +30,7 @@ def files(tmp_path_factory):
     line = ["ffmpeg", "-nostdin", "-v", "error", "-f", "lavfi", "-i", "anoisesrc=duration=2:seed=1"]
     line += ["-f", "lavfi", "-i", "testsrc2=size=64x48:rate=10:duration=2"]
     for extension in SOUNDS:
-        line += ["-map", "0", "-ac", "2", f"a.{extension}"]
+        line += ["-map", "0", "-ac", "2", "-movflags", "faststart", f"a.{extension}"]
     line += ["-map", "1", "-movflags", "faststart", "a.mp4", "-map", "1", "a.mkv"]
     subprocess.run(line, cwd=folder, check=True, timeout=60)
     return {extension: folder / f"a.{extension}" for extension in SOUNDS + VIDEOS}
@@ -131,7 +131,7 @@ def test_pack_keeps_each_format_and_verify_passes_it(files, tmp_path, extensions
     assert main(["verify", str(tmp_path / "out")]) == 0
 
 
-@pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "mp4"])
+@pytest.mark.parametrize("extension", SOUNDS + VIDEOS)
 def test_verify_lists_a_file_that_is_cut(files, tmp_path, capsys, extension):
     whole = files[extension].read_bytes()
     records = [(f"whole.{extension}", whole), (f"cut.{extension}", whole[: len(whole) * 3 // 4])]
