@@ -15,15 +15,26 @@ from pathlib import Path
 
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.checking import RecordChecker
-from hf_shardsafe.cli.source import chosen_splits, described, open_builder, output_folder, summary, unexpected
-from hf_shardsafe.errors import Once, ShardError, ShardSafeError, warn
+from hf_shardsafe.cli.source import (
+    all_shards,
+    chosen_splits,
+    described,
+    open_builder,
+    output_folder,
+    summary,
+    unexpected,
+)
+from hf_shardsafe.errors import Once, ShardError, ShardSafeError, printable, warn
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
+from hf_shardsafe.hf.builder.base import ShardBuilder
+from hf_shardsafe.hf.builder.selection import some_of
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.writing.members import leaves_the_folder
 from hf_shardsafe.writing.output import MergedRecordsError
 
@@ -113,16 +124,28 @@ class _Input:
         return f"{number:06d}/{key}" if self.prefix_keys else key
 
 
+def _refuse_to_leave_out(builder: ShardBuilder, arguments: Namespace) -> None:
+    """Raise if SOURCE has shards that the dataset does not take, as its card or the names of its splits may cause."""
+    causes = [str(finding) for finding in builder.findings if finding.kind == "left_out"]
+    if not causes and os.path.isdir(arguments.source):
+        taken = {os.path.realpath(shard.url) for shards in builder.splits().values() for shard in shards}
+        _, shards = all_shards(arguments, Lister(builder.resolver.storage))
+        if others := [shard.url for shard in shards if os.path.realpath(shard.url) not in taken]:
+            causes.append(printable(f"No split has {some_of(others)}."))
+    if causes:
+        raise ShardSafeError(
+            f"{causes[0]} The output would lack their records, so nothing was written. Rename or move them, "
+            "name the shards with a pattern such as 'data/*.tar', or choose with --split or --config."
+        )
+
+
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error=arguments.on_error)
     resolver = builder.resolver
     output = output_folder(arguments, resolver.shard_format, resolver.storage)
     decode = builder.settled(builder.splits())
-    if not arguments.split and (left_out := [one for one in builder.findings if one.kind == "left_out"]):
-        raise ShardSafeError(
-            f"{left_out[0]} The output would lack their records, so nothing was written. Rename or move them, "
-            "name the shards with a pattern such as 'data/*.tar', or choose one split with --split."
-        )
+    if not arguments.split and not arguments.config:
+        _refuse_to_leave_out(builder, arguments)
     output.path.mkdir(parents=True, exist_ok=True)
     checker = RecordChecker(decode) if arguments.on_error == "skip" else None
     key_split = resolver.parsing.key_split

@@ -145,6 +145,17 @@ def test_repack_leaves_no_tar_out_unasked(tmp_path, command):
     assert command("repack", tmp_path / "in", tmp_path / "one", "--split", "train", "--json")["records"] == {"train": 1}
 
 
+@pytest.mark.parametrize("extra", ["extra.tar", "more/0.tar"])
+def test_repack_leaves_out_no_tar_that_the_card_does_not_name(tmp_path, command, extra):
+    hf_shardsafe.write([{"cls": 1}], tmp_path / "in")
+    (tmp_path / "in" / "more").mkdir()
+    (tmp_path / "in" / extra).write_bytes(pack([("a.cls", b"1")]))
+    assert extra in command("repack", tmp_path / "in", tmp_path / "out", status=2)
+    assert command("repack", tmp_path / "in", tmp_path / "out", "--config", "default", "--json")["records"] == {
+        "train": 1
+    }
+
+
 def test_repack_keeps_members_inside_the_folder(tmp_path, command):
     (tmp_path / "a.tar").write_bytes(pack([("/data/a.cls", b"1"), ("../b.cls", b"2")]))
     assert "outside the folder" in command("repack", tmp_path / "a.tar", tmp_path / "out")
