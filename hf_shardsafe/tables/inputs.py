@@ -93,7 +93,7 @@ def _is_uuid(kind: pa.DataType) -> bool:
     return getattr(kind, "extension_name", "") == "arrow.uuid"
 
 
-def _with_plain_types(table: pa.Table) -> pa.Table:
+def with_plain_types(table: pa.Table) -> pa.Table:
     """The table in types that `datasets` has. A column of UUIDs becomes text, which is how keys spell them."""
     for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
         if _is_uuid(field.type):
@@ -106,7 +106,7 @@ def _with_plain_types(table: pa.Table) -> pa.Table:
 
 class MemoryTable(InputTable):
     def __init__(self, table: pa.Table) -> None:
-        self._table = _with_plain_types(table)
+        self._table = with_plain_types(table)
 
     @property
     def schema(self) -> pa.Schema:
@@ -247,7 +247,7 @@ class FileTable(InputTable):
             raise ShardSafeError(printable(redact(f"{file.url} is not a whole Parquet file: {error}"))) from None
 
     def _parquet_schema(self, file: Shard) -> pa.Schema:
-        schema = _with_plain_types(pa.Table.from_batches([], self._parquet(file).schema_arrow)).schema
+        schema = with_plain_types(pa.Table.from_batches([], self._parquet(file).schema_arrow)).schema
         # pandas stores an index that has no name as a column.
         return pa.schema([field for field in schema if not field.name.startswith("__index_level_")], schema.metadata)
 
@@ -268,7 +268,7 @@ class FileTable(InputTable):
             stored = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
             rows = max(1, min(1 << 18, _BATCH_BYTES * file.metadata.num_rows // max(stored, 1)))
             for stored_batch in file.iter_batches(rows, columns=present, use_threads=False):
-                batch = _with_plain_types(pa.Table.from_batches([stored_batch]))
+                batch = with_plain_types(pa.Table.from_batches([stored_batch]))
                 arrays = [
                     batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
                     for field in fields

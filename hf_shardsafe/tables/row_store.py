@@ -5,8 +5,8 @@ Files are read a few hundred bytes at a time and are not mapped, so a worker's m
 - `slots` is a hash table. Each slot has 8 bytes of a key's hash, and the number of its row.
 - `pages` holds the rows in small Arrow batches, and `edges` says where each of those starts.
 
-The hash table is built in a few NumPy passes. SQLite is slower to build and to ask. LMDB is slower to build, and maps
-its file into each worker's memory.
+The hash table is built in a few NumPy passes. SQLite is slower to build and to ask. LMDB is quicker to ask, but slower
+to build, maps its file into each worker's memory, and is not made for the network file systems that caches may be on.
 """
 
 from __future__ import annotations

@@ -19,30 +19,28 @@ from typing import Any, Literal
 import datasets
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, printable, warn
-from hf_shardsafe.formats.tar.names import is_note
+from hf_shardsafe.formats.base import KeySplit
+from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.storage.local import describe_local
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import StorageConfig
 from hf_shardsafe.tables.inputs import FileTable
+from hf_shardsafe.tables.matching.shard_names import SPLITS, splits_in
 from hf_shardsafe.writing.media import FORMAT_OF, extension_of, kind_of, usual_spelling
 from hf_shardsafe.writing.write import Input, checked_split_name
 
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _CLUTTER = re.compile(r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _NOTE = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(rf"({'|'.join(SPLITS)})[-_ ]?(set|data|images)?\d*", re.IGNORECASE)
 _FILE_COLUMN = re.compile(r"(.+_)?file_names?")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 
 
 @dataclass(frozen=True)
 class PackOptions:
     """The flags of `hf-shardsafe pack` that say how to read the folder."""
 
-    key_split: str = "last"
+    key_split: KeySplit = "last"
     encoding: str | None = None
     exclude: Sequence[str] = ()
     skip_unmatched: bool = False
@@ -84,19 +82,20 @@ def _walk(root: Path, exclude: Sequence[str]) -> list[str]:
     return sorted(paths)
 
 
-def _stem_and_field(path: str, key_split: str) -> tuple[str, str]:
+def _stem_and_field(path: str, key_split: KeySplit) -> tuple[str, str]:
+    """The path's parts, as readers tell them in a tar. A name with no extension has the field ""."""
     folder, slash, name = path.rpartition("/")
-    stem, _, ending = name.partition(".") if key_split == "first" else name.rpartition(".")
+    stem, ending = split_name(name, key_split) or (name, "")
     return folder + slash + stem, ending.lower()
 
 
-def _by_stem(paths: Sequence[str], key_split: str) -> list[_Sample]:
+def _by_stem(paths: Sequence[str], key_split: KeySplit) -> list[_Sample]:
     """`a.jpg` and `a.txt` are one record."""
     samples: list[_Sample] = []
     latest: dict[str, _Sample] = {}
     for path in paths:
         stem, name = _stem_and_field(path, key_split)
-        if not name or "." not in posixpath.basename(path):
+        if not name:
             continue
         if stem not in latest or name in latest[stem].files:  # the latter for a.JPG beside a.jpg
             latest[stem] = _Sample(stem, {})
@@ -201,7 +200,7 @@ def _by_metadata(root: Path, tables: Sequence[str], paths: Sequence[str], option
     return samples
 
 
-def _add_namesakes(samples: Sequence[_Sample], paths: Sequence[str], key_split: str) -> None:
+def _add_namesakes(samples: Sequence[_Sample], paths: Sequence[str], key_split: KeySplit) -> None:
     named = {path for sample in samples for path in sample.files.values()}
     rest = {sample.stem: sample.files for sample in _by_stem([p for p in paths if p not in named], key_split)}
     for sample in samples:
@@ -231,10 +230,9 @@ def _check_all_used(paths: Sequence[str], samples: Sequence[_Sample], options: P
 
 
 def _split_named(folder: str) -> str | None:
-    """The split whose word is in the name, as `val` is in `val2017`. None for `train_test`, which has two."""
-    words = re.split(r"[-._ 0-9]", folder.lower())
-    splits = [split for split, its_words in _SPLIT_WORDS.items() if not set(its_words).isdisjoint(words)]
-    return splits[0] if len(splits) == 1 else None
+    """The split that the folder is named for. None for `train_test`, which names two."""
+    splits = splits_in(folder)
+    return splits.pop() if len(splits) == 1 else None
 
 
 def _split_level(samples: Sequence[_Sample]) -> int | None:
@@ -251,7 +249,7 @@ def _split_level(samples: Sequence[_Sample]) -> int | None:
     for name, split in named.items():
         if split in (None, "train", only):
             continue
-        if name.lower() in _SPLIT_WORDS[str(split)] or "train" in named.values():
+        if _SPLIT_FOLDER.fullmatch(name) or "train" in named.values():
             raise ShardSafeError(
                 printable(
                     f"The folder '{name}' is named as a split, but other files lie in no split's folder. Move those, "
@@ -322,7 +320,7 @@ def loose_files(root: Path, options: PackOptions) -> dict[str, Input]:
         raise MissingFileError(printable(f"There is no file to pack in '{root}'."))
     _unify_spellings(samples)
     level = None if options.split else _split_level(samples)
-    splits: dict[str, list[_Sample]] = {split: [] for split in _SPLIT_WORDS}
+    splits: dict[str, list[_Sample]] = {split: [] for split in SPLITS.values()}
     for sample in samples:
         split = (options.split or "train") if level is None else _split_named(sample.folders[level])
         splits.setdefault(checked_split_name(split), []).append(sample)

@@ -27,6 +27,7 @@ from hf_shardsafe.decode.members import DECODERS, content_type, guarded
 from hf_shardsafe.decode.tar_rows import column_of
 from hf_shardsafe.errors import Once, SchemaError, ShardSafeError, printable, raise_if_machine_fault, warn
 from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.compression import detect
 from hf_shardsafe.formats.tar.names import is_note, split_name
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.shard import Shard
@@ -44,6 +45,7 @@ from hf_shardsafe.writing.media import (
 #: A dot in a file's name would end the key. Readers pass over names and top folders that begin with two underscores.
 _UNSAFE_IN_KEY = re.compile(r"\.(?=[^/]*\Z)|(?<![^/])_(?=_[^/]*\Z)|\A_(?=_[^/]*__/)")
 _ONE_KIND = "Give the column values of one kind, or end its name with an extension that holds them all, such as .json."
+_LONG_NUMBER = re.compile(r"\d{19}")
 _LIMITS = Limits()
 
 
@@ -57,8 +59,16 @@ def _json_form(value: Any) -> object:
     raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
 
 
+def _check_integer(digits: str) -> None:
+    if not -(2**63) <= int(digits) < 2**64:
+        raise OverflowError(f"{digits[:50]} has more than 64 bits, so `datasets` could not load the output")
+
+
 def _json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, default=_json_form).encode("utf-8", "backslashreplace")
+    text = json.dumps(value, ensure_ascii=False, default=_json_form)
+    if _LONG_NUMBER.search(text):
+        json.loads(text, parse_int=_check_integer)
+    return text.encode("utf-8", "backslashreplace")
 
 
 def _integer(value: Any) -> bytes:
@@ -162,6 +172,12 @@ def _encoded(value: object, name: str) -> bytes:
     return encode(value)
 
 
+def _compressed(name: str, data: bytes) -> bytes:
+    """The bytes as the member `name` stores them. A file that is compressed already stays as it is."""
+    is_due = content_type(name)[1] and detect(data) in (None, "zlib")  # plain text may begin as zlib does
+    return _COMPRESSORS[extension_of(name)](data) if is_due else data
+
+
 def _is_file(name: str, feature: Feature) -> bool:
     return isinstance(feature, compat.MEDIA) or extension_of(name) in FORMAT_OF
 
@@ -262,6 +278,15 @@ def _media_field(column: str, extension: str) -> str:
     return stem + usual_spelling(extension)
 
 
+def _fix(error: Exception) -> str:
+    """What to do about a value that cannot be written."""
+    if isinstance(error, OverflowError):
+        return "Give such numbers as text."
+    if isinstance(error, UnicodeError):
+        return "Save the text as UTF-8."
+    return "Mend it, or leave it out." if isinstance(error, json.JSONDecodeError | RuntimeError) else _ONE_KIND
+
+
 class RowEncoder:
     """A column keeps its name if that says how to read it (`jpg`, `left.png`, `json`), and else gets an extension.
 
@@ -283,12 +308,13 @@ class RowEncoder:
             for column, value, feature in _flattened(name, whole, self._features.get(name)):
                 try:
                     member, data = self._member(column, value, feature)
-                except (TypeError, ValueError, AttributeError, KeyError, RuntimeError) as error:
+                except (TypeError, ValueError, AttributeError, KeyError, RuntimeError, OverflowError) as error:
                     raise_if_machine_fault(error)
-                    known = f" as '{self._first_fields[column]}'" if column in self._first_fields else ""
-                    cause = f"Record '{key}': cannot write the column '{column}'{known} ({error})."
-                    raise SchemaError(printable(f"{cause} {_ONE_KIND}")) from error
-                members[member] = _COMPRESSORS[extension_of(member)](data) if content_type(member)[1] else data
+                    known = self._first_fields.get(column, column)
+                    place = f"the column '{column}'" + f" as '{known}'" * (known != column)
+                    cause = f"Record '{key}': cannot write {place} ({error}). {_fix(error)}"
+                    raise SchemaError(printable(cause)) from error
+                members[member] = _compressed(member, data)
         if not members:
             raise ShardSafeError(printable(f"Record '{key}' has no value, and a tar cannot hold that. Filter it out."))
         fields = tuple(members)
@@ -310,7 +336,7 @@ class RowEncoder:
         return safe
 
     def _member(self, column: str, value: Any, feature: Feature) -> tuple[str, bytes]:
-        """The field that holds the value, and its bytes before any compression."""
+        """The field that holds the value, and its bytes. They are only compressed if they were given so."""
         name = self._first_fields.get(column)
         extension = content_type(name or column)[0]
         is_json = extension in ("json", "jsn")
@@ -342,6 +368,6 @@ class RowEncoder:
     def _note_shape(self, name: str, data: bytes) -> None:
         """Reads the member back, which also checks bytes that the caller has encoded."""
         extension, shapes = content_type(name)[0], self.layout.shapes
-        shape = shape_of(guarded(DECODERS.get(extension), extension, _LIMITS, by_content=False)(data))
+        shape = shape_of(guarded(DECODERS.get(extension), extension, _LIMITS, by_content=content_type(name)[1])(data))
         if name not in shapes or shape != shapes[name]:
             shapes[name] = common_shape([shapes.get(name), shape])

@@ -16,6 +16,8 @@ import numpy as np
 import yaml
 from huggingface_hub import DatasetCardData
 
+from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.decode.tar_rows import DecodeTar
 from hf_shardsafe.errors import ShardSafeError, printable, warn
 from hf_shardsafe.formats.base import Format, KeySplit, ParseOptions, Record
@@ -191,11 +193,26 @@ class OutputFolder:
         self._draft.rename(self.path)
 
 
+def _has_reserved_key(feature: Feature) -> bool:
+    if isinstance(feature, dict):
+        return "_type" in feature or any(map(_has_reserved_key, feature.values()))
+    return (element := compat.element_of(feature)) is not None and _has_reserved_key(element)
+
+
+def _for_a_card(features: datasets.Features) -> datasets.Features | None:
+    """A card cannot name an object's key `_type`, so such a column is JSON. None if `datasets` has no `Json`."""
+    reserved = [column for column, feature in features.items() if _has_reserved_key(feature)]
+    if not compat.Json:
+        return None if reserved else features
+    return datasets.Features({**features, **{column: compat.Json() for column in reserved}})
+
+
 def dataset_info(card: DatasetCardData, configs: Mapping[str, tuple[datasets.Features, datasets.SplitDict]]) -> object:
     """The `dataset_info` of a card's header, with the features and splits of each config in place of what it had."""
     infos = datasets.info.DatasetInfosDict()
     for name, (features, splits) in configs.items():
         size = sum(split.num_bytes for split in splits.values())
-        infos[name] = datasets.DatasetInfo(features=features, splits=splits, download_size=size, dataset_size=size)
+        declared = _for_a_card(features)
+        infos[name] = datasets.DatasetInfo(features=declared, splits=splits, download_size=size, dataset_size=size)
     infos.to_dataset_card_data(card)
     return card["dataset_info"]

@@ -24,6 +24,7 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.storage.shard import StorageConfig
+from hf_shardsafe.tables.inputs import with_plain_types
 from hf_shardsafe.writing.media import KeepStoredMedia
 from hf_shardsafe.writing.meeting import Meeting
 from hf_shardsafe.writing.members import Layout, RowEncoder, holds_media
@@ -111,10 +112,8 @@ def _input(rows: Any, rank: int, world_size: int) -> Input:
     """The rows in their plainest form, with media left undecoded where no step needs it decoded."""
     if isinstance(rows, StreamingDataset):
         return _stream_input(rows, rank, world_size)
-    if hasattr(rows, "iloc"):
-        rows = datasets.Dataset.from_pandas(rows, preserve_index=any(rows.index.names))
-    elif isinstance(rows, pa.Table):
-        rows = datasets.Dataset(rows)
+    if hasattr(rows, "iloc") or isinstance(rows, pa.Table):
+        rows = _as_dataset(rows)
     if isinstance(rows, datasets.Dataset):
         shown = rows.format
         if shown["type"] == "custom":  # the transform makes the rows
@@ -126,6 +125,16 @@ def _input(rows: Any, rank: int, world_size: int) -> Input:
         rows = rows.with_format(None)
         return Input(rows.decode(False) if holds_media(rows.features) else rows, rows.features)
     return Input(rows)
+
+
+def _as_dataset(table: Any) -> datasets.Dataset:
+    try:
+        if isinstance(table, pa.Table):
+            return datasets.Dataset(with_plain_types(table))
+        return datasets.Dataset.from_pandas(table, preserve_index=any(table.index.names))
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        fix = "Convert that column, or pass the rows as a list of dicts."
+        raise ShardSafeError(printable(f"`datasets` cannot hold a column of the table ({error}). {fix}")) from None
 
 
 def _undecoded_rows(dataset: datasets.Dataset) -> Iterator[dict[str, Any]]:

@@ -1,3 +1,4 @@
+import gzip
 import io
 import tarfile
 
@@ -94,6 +95,7 @@ def test_names_of_notes_may_be_classes_and_records(tmp_path, command):
             {"train": 1, "test": 1},
         ),
         (pictures("a.png", "val/a.png"), "'val'", ["--split", "all_of_it"], {"all_of_it": 2}),
+        (pictures("a.png", "test_set/a.png"), "'test_set'", ["--split", "train"], {"train": 2}),
         (pictures("train2017/a.png", "val2017/a.png", "x/a.png"), "'val2017'", ["--split", "train"], {"train": 3}),
         (
             pictures("a.png") | {"metadata.csv": "file_name,v\na.png,ж".encode("cp1251")},
@@ -114,7 +116,14 @@ def test_a_doubtful_folder_is_refused_until_a_flag_settles_it(tmp_path, command,
 
 @pytest.mark.parametrize(
     "layout",
-    ["training_data/{split}/{name}", "train_test/{split}/{name}", "{name}/{split}", "{split}2017/images/{name}"],
+    [
+        "training_data/{split}/{name}",
+        "train_test/{split}/{name}",
+        "{name}/{split}",
+        "{split}2017/images/{name}",
+        "{split}set/{name}",
+        "{split}Images/{name}",
+    ],
 )
 def test_splits_and_classes_are_found_at_any_depth(tmp_path, command, layout):
     folders = [layout.format(split=split, name=name) for split, name in [("train", "cat"), ("test", "dog")]]
@@ -130,6 +139,13 @@ def test_folders_of_one_name_are_one_class_only_if_asked(tmp_path, command):
     assert labels(tmp_path / "name") == ["cat", "jaguar", "jaguar"]
     assert labels(tmp_path / "path") == ["animals/cat", "animals/jaguar", "cars/jaguar"]
     assert not any(name.endswith(".cls") for name in members(tmp_path / "none"))
+
+
+def test_compressed_files_are_copied_as_they_are(tmp_path, command):
+    files = {"a.json.gz": gzip.compress(b"[1]"), "a.nii.gz": gzip.compress(b"a scan"), "a.png": picture(0)}
+    command("pack", make(tmp_path / "in", files), tmp_path / "out")
+    assert members(tmp_path / "out") == files
+    assert rows(tmp_path / "out", "json.gz", "nii.gz") == [("a", [1], b"a scan")]
 
 
 def test_the_first_dot_keeps_masks_with_their_pictures(tmp_path, command):

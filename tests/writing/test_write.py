@@ -237,6 +237,21 @@ def test_a_table_gives_its_rows(tmp_path, kind):
     assert members(tmp_path / "out") == {"a.cls": b"4", "b.cls": b"5"}
 
 
+def test_a_map_of_arrow_becomes_a_list(tmp_path):
+    write(pa.table({"json": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int64()))}), tmp_path / "out")
+    assert [row["json"] for row in loaded(tmp_path / "out")] == [[{"key": "a", "value": 1}]]
+
+
+@pytest.mark.skipif(not compat.Json, reason="this release of datasets has no Json")
+def test_json_with_the_key_that_cards_reserve(tmp_path):
+    documents = [{"_type": "photo", "width": 3}, {"parts": [{"_type": "Image"}]}]
+    write([{"json": documents[0], "more": documents[1]}], tmp_path / "out")
+    with unregistered():
+        stock = list(datasets.load_dataset(str(tmp_path / "out"), split="train", streaming=True))
+    for (row,) in (stock, loaded(tmp_path / "out")):
+        assert [row["json"], row["more.json"]] == documents
+
+
 def test_a_dict_gives_splits(tmp_path):
     write({"test_clean": [{"cls": 1}], "test_other": [{"cls": 2}, {"cls": 3}]}, tmp_path / "out")
     splits = hf_shardsafe.load_dataset(str(tmp_path / "out"), streaming=True)
@@ -291,6 +306,9 @@ def test_the_working_directory_is_filled_in_place(tmp_path, monkeypatch):
         ([{"__key__": ["a", "b"], "cls": [1, 2]}], "not batches"),
         ([{"__key__": "README", "txt": "x"}], "pass over"),
         (["a"], "dicts"),
+        ([{"json": {"id": 2**64}}], "as text"),
+        ([{"txt": "ж".encode("cp1251")}], "as UTF-8"),
+        (pd.DataFrame({"a": [1, "x"]}), "list of dicts"),
     ],
 )
 def test_rows_that_would_not_come_back_are_refused(tmp_path, rows, words):

@@ -20,7 +20,8 @@ from hf_shardsafe.tables.matching.spellings import Strings
 #: In place of a shard's number: the row does not tell, or it names a shard that the dataset does not have.
 UNTOLD, FOREIGN = -1, -2
 _COMPARED_BYTES = 64 << 10
-_SPLITS = {
+#: The split that each word names.
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -43,10 +44,16 @@ class _Place(NamedTuple):
         return cls(store, tuple(name for name in text[len(store) :].split("/") if name not in ("", ".")))
 
 
+def splits_in(name: str) -> set[str]:
+    """The splits that a file or folder is named for, as `val2017`, `TestImages` and `trainset` are."""
+    words = (word.lower().removesuffix("set").removesuffix("data") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name))
+    return {SPLITS[word] for word in words if word in SPLITS}
+
+
 def _name_other_splits(ones: Sequence[str], others: Sequence[str]) -> bool:
     """Whether the first names that differ are those of two splits, as `train2017` and `val2017` are."""
     differing = next((pair for pair in zip(ones, others, strict=False) if pair[0] != pair[1]), ("", ""))
-    one, other = ({_SPLITS.get(word) for word in re.findall("[a-z]+", name.lower())} - {None} for name in differing)
+    one, other = map(splits_in, differing)
     return bool(one and other) and one.isdisjoint(other)
 
 
