@@ -6,21 +6,36 @@ every pass. That is the moment to look at it.
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from hf_shardsafe.distributed import job
 from hf_shardsafe.integrations.accelerate.loaders import Reader, is_dispatcher, loader_reading, mend_dispatcher
 from hf_shardsafe.integrations.hooks import callers
+from hf_shardsafe.integrations.trainer.checkpoints import refuse_without_mixin
 
 
 def begin_pass(dataset: Reader) -> None:
     """Does nothing unless a loader that Accelerate has prepared is reading `dataset`."""
-    if (loader := loader_reading(dataset)) is None or job.live().world_size == 1:
+    if (loader := loader_reading(dataset)) is None:
+        return
+    _check_resume(loader)
+    if job.live().world_size == 1:
         return
     if is_dispatcher(loader):
         mend_dispatcher(loader)
     else:
         _mend_gathering(loader, dataset)
+
+
+def _check_resume(loader: Any) -> None:
+    """`TrainerMixin` trains on no prepared loader. A Trainer that does finds its place by skipping batches."""
+    loop = callers.trainer_loop()
+    if not loop.checkpoint or loop.training.args.ignore_data_skip:
+        return
+    trained_on = getattr(loop.training.callback_handler.train_dataloader, "dataset", None)
+    if trained_on is loader.dataset:  # and not a loader of a callback
+        refuse_without_mixin(Path(loop.checkpoint))
 
 
 def _mend_gathering(loader: Any, dataset: Reader) -> None:
@@ -31,7 +46,7 @@ def _mend_gathering(loader: Any, dataset: Reader) -> None:
     if (rows := dataset.row_counts()) is None:
         return
     padding.keep_all_rows(loader)
-    trainer, shares = callers.evaluating_trainer(), dataset.accelerate_shares()
+    trainer, shares = callers.trainer_loop().evaluating, dataset.accelerate_shares()
     if trainer and shares and (rows.total is None or not rows.are_level):
         loader.base_dataloader = UnevenPass(trainer, loader, shares)
     else:

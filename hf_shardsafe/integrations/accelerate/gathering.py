@@ -69,7 +69,7 @@ def gather_by_count(loader: Any, latest: Callable[[], Count | None]) -> None:
     """While the prepared `loader` runs, gather only the records of the batch that `latest` describes."""
     _wrap_accelerator()
     setattr(loader, _COUNT, latest)
-    if trainer := callers.evaluating_trainer():  # it took hold of the method when it was made, before any wrapping
+    if trainer := callers.trainer_loop().evaluating:  # it took hold of the method when it was made, before any wrapping
         gather = trainer.accelerator.gather_for_metrics
         trainer.gather_function = partial(gather, use_gather_object=trainer.args.eval_use_gather_object)
 
@@ -81,7 +81,7 @@ def refuse_gather(loader: Any, cause: str) -> None:
         "hf_shardsafe.DataLoader in place of torch's, or use hf_shardsafe.TrainerMixin, or leave dispatch_batches at "
         "its default."
     )
-    if callers.evaluating_trainer():
+    if callers.trainer_loop().evaluating:
         raise JobError(message)
     _wrap_accelerator()
     setattr(loader, _REFUSAL, message)

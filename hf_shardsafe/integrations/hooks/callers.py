@@ -1,7 +1,7 @@
 """What other libraries do to a dataset without telling it, read off the call stack.
 
 Each of these closes a way to lose records silently for which the library offers nothing better, and is tested
-against the library itself. Where Accelerate has an interface, `accelerate_loaders` uses that.
+against the library itself. Where Accelerate has an interface, `dataset_hooks` uses that.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _DEPTH = 24
 
@@ -60,12 +60,24 @@ def accelerate_is_preparing() -> bool:
     return any(frame.f_code.co_name == "prepare_data_loader" for frame in _frames("accelerate.data_loader"))
 
 
-def evaluating_trainer() -> Any:
-    """The Trainer whose evaluation is calling, or None. Its training and evaluation loaders look the same."""
+class TrainerLoop(NamedTuple):
+    """The innermost loop of `transformers.Trainer` that is calling. Its loaders show neither which, nor whose."""
+
+    #: The Trainer, under the name of what it is doing.
+    evaluating: Any = None
+    training: Any = None
+    #: What the training resumes from.
+    checkpoint: str | None = None
+
+
+def trainer_loop() -> TrainerLoop:
     for frame in _frames("transformers.trainer"):
         if frame.f_code.co_name == "evaluation_loop":
-            return frame.f_locals.get("self")
-    return None
+            return TrainerLoop(evaluating=frame.f_locals.get("self"))
+        if frame.f_code.co_name == "_inner_training_loop":
+            names = frame.f_locals
+            return TrainerLoop(training=names.get("self"), checkpoint=names.get("resume_from_checkpoint"))
+    return TrainerLoop()
 
 
 def lightning_is_calling() -> bool:
