@@ -73,6 +73,17 @@ class RankAssignment:
         spec = self._split(members)
         self._use(spec, self._channel(spec, store, members) if store else None)
 
+    def keep_level(self, default: RankInfo) -> RankInfo:
+        """Give all ranks the same steps, and read the part `default` unless one was named. Returns the part."""
+        before = self._given, self._explicit
+        if self._given.remainder == "keep":
+            self._given = replace(self._given, asked_remainder="pad")
+        if self._explicit is None and self._group is None and default != job.live():
+            self._explicit = default
+        if before[0] is not self._given or before[1] != self._explicit:
+            self._assign()
+        return self.current().whole_split
+
     def _use(self, spec: DatasetSpec, channel: Channel | None) -> None:
         self._spec = spec
         self.latest = spec.workload(channel)

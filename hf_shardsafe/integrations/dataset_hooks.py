@@ -20,7 +20,10 @@ def begin_pass(dataset: Reader) -> None:
     if (loader := loader_reading(dataset)) is None:
         return
     _check_resume(loader)
-    if job.live().world_size == 1:
+    # This needs Accelerate, which is there once a prepared loader is.
+    from hf_shardsafe.integrations.accelerate.prepared import read_through_original
+
+    if read_through_original(loader) or job.live().world_size == 1:
         return
     if is_dispatcher(loader):
         mend_dispatcher(loader)
@@ -39,7 +42,6 @@ def _check_resume(loader: Any) -> None:
 
 
 def _mend_gathering(loader: Any, dataset: Reader) -> None:
-    # These need torch and Accelerate, which are there once a prepared loader is.
     from hf_shardsafe.integrations.accelerate import padding
     from hf_shardsafe.integrations.trainer.evaluation import UnevenPass
 

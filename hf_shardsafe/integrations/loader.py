@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -87,22 +88,26 @@ class DataLoader(data.DataLoader[Any]):
         self._epochs = FixedEpochs(self._passes, steps_per_epoch, dataset.epoch) if steps_per_epoch else self._passes
         self._trail = Trail()
         self._running: Callable[[], Generator[Any, None, None] | None] = type(None)
+        if "accelerate" in sys.modules:
+            from hf_shardsafe.integrations.accelerate.prepared import keep_through_prepare
+
+            keep_through_prepare(DataLoader)
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_running": type(None)}
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` asks this, and then makes a plain loader of the same dataset."""
+        """Accelerate asks this before it makes a plain loader of the dataset, where we could not step in."""
         in_use = {
             "steps_per_epoch": self.steps_per_epoch,
             "global_order": self.global_order,
             "loaded state": self._passes.is_resuming,
         }
         if lost := [name for name, value in in_use.items() if value]:
-            warn(
-                f"Accelerate rebuilds this loader as a plain one, without its {' and '.join(lost)}. "
-                "Leave it out of prepare(), and move the batches to the device yourself."
+            raise ShardSafeError(
+                f"Accelerate would rebuild this loader as a plain one, without its {' and '.join(lost)}. Import "
+                "accelerate before you make the loader. Under XLA or Megatron-LM, leave the loader out of prepare()."
             )
         return False
 
@@ -136,7 +141,7 @@ class DataLoader(data.DataLoader[Any]):
     def epoch(self) -> int:
         """The epoch that the next iteration delivers, as in `while loader.epoch < 10: ...`."""
         self._catch_up()
-        return self._epochs.epoch
+        return (self._trail.looked_back_at or self._epochs).epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and with it the order of a shuffle. From then on, it no longer advances by itself.

@@ -65,6 +65,11 @@ def test_accelerates_stateful_loader_resumes(job):
     assert all(resumed == whole[1:] for whole, resumed in job("stateful resume"))
 
 
+def test_our_prepared_loader_resumes_from_the_state_of_rank_0(job):
+    for whole, resumed in job("our loader resumes"):
+        assert (len(whole[0]), resumed) == (3, whole[2:])
+
+
 def test_a_mesh_splits_among_its_data_parallel_ranks(job):
     first, its_twin, second, last = job("mesh")
     assert (first, second) == (its_twin, last)

@@ -291,14 +291,6 @@ def test_persistent_workers_drop_a_loaded_position_at_the_next_epoch(uneven):
     assert sorted(flat(batches(second))) == EVERYTHING
 
 
-@pytest.mark.slow
-def test_accelerate_does_not_drop_our_options_silently(uneven):
-    from accelerate import Accelerator
-
-    with pytest.warns(ShardSafeWarning, match="without its steps_per_epoch"):
-        Accelerator(cpu=True).prepare(DataLoader(load(uneven), batch_size=4, steps_per_epoch=3))
-
-
 def test_only_training_is_warned_of_replays(uneven):
     def two_short_passes():
         loader = DataLoader(load(uneven).repeat(None), batch_size=4)

@@ -54,7 +54,8 @@ def accelerator_for(dispatch, **config):
 def gathered(case):
     accelerator = accelerator_for(case.dispatch, **case.config)
     accelerator.state.device_mesh = mesh() if case.mesh else None
-    loader = accelerator.prepare(DataLoader(dataset_of(case), case.batch_size, num_workers=case.workers))
+    make = DataLoader if case.ours is None else partial(hf_shardsafe.DataLoader, **case.ours)
+    loader = accelerator.prepare(make(dataset_of(case), case.batch_size, num_workers=case.workers))
     accelerator.state.device_mesh = None
     return [number for batch in loader for number in accelerator.gather_for_metrics(batch["cls"]).tolist()]
 
@@ -142,6 +143,22 @@ def stateful_resume():
     return [whole, batches(resumed)]
 
 
+def our_loader_resumes():
+    """Rank 0's state, under `split_batches`. Accelerate has fetched a batch more by then."""
+
+    def prepared():
+        dataset = load(FILES).select_columns("cls").filter(lambda row: True)
+        return accelerator_for(None, split_batches=True).prepare(hf_shardsafe.DataLoader(dataset, 12))
+
+    loader, resumed, whole, states = prepared(), prepared(), [], []
+    for batch in loader:
+        whole.append(batch["cls"].tolist())
+        states.append(None if rank else loader.state_dict())
+    dist.broadcast_object_list(states)
+    resumed.load_state_dict(states[1])
+    return [whole, batches(resumed)]
+
+
 def on_a_mesh(dataset):
     loader = prepare_data_loader(DataLoader(dataset.select_columns("cls"), 2), torch_device_mesh=mesh())
     return [len(loader), batches(loader), batches(loader)]
@@ -169,6 +186,7 @@ run_all(
         "ready-made batches": partial(ready_made_batches, 53),
         "whole ready-made batches": partial(ready_made_batches, 49),
         "stateful resume": stateful_resume,
+        "our loader resumes": our_loader_resumes,
         "mesh": lambda: on_a_mesh(load(FILES).shuffle(seed=0)),
         "twice on a mesh": lambda: on_a_mesh(split_dataset_by_node(load(FILES), rank // 2, 2)),
         "twice by a dispatcher": partial(split_twice, lambda part: OwnDispatcher(part, batch_size=4)),

@@ -22,6 +22,8 @@ class Case:
     bad: tuple = ()
     #: On a mesh of two data-parallel ranks, each with a replica. Every record is then gathered twice.
     mesh: bool = False
+    #: If set, the loader is hf_shardsafe's, with these options.
+    ours: dict | None = None
 
     @property
     def expected(self):
@@ -67,6 +69,13 @@ ACCELERATE = {
     "mesh, last batch of one": Case(False, batch_size=13, mesh=True),
     "mesh, skipped records": Case(False, bad=SOME, mesh=True),
     "mesh, split batches": Case(False, batch_size=8, mesh=True, config={"split_batches": True}),
+    "our loader": Case(None, workers=2, ours={}),
+    "our loader, keep": Case(None, batch_size=1, records=9, options=KEEP, ours={}),
+    "our loader, fewer records than ranks": Case(None, records=2, ours={}),
+    "our loader, global order": Case(None, shuffled=True, ours={"global_order": True}),
+    "our loader, filter": Case(None, keeps=lopsided, ours={}),
+    "our loader, skipped records, mesh": Case(None, bad=SOME, mesh=True, ours={}),
+    "our loader, split batches": Case(None, batch_size=8, config={"split_batches": True}, ours={}),
     "dispatch": Case(None),
     "dispatch, workers": Case(None, workers=2),
     "dispatch, keep": Case(None, options=KEEP),
