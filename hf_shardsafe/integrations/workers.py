@@ -9,16 +9,16 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch.utils import data
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.integrations.hand_over import HandOver
-from hf_shardsafe.loading.task import Delivery, Task, WorkerReport, read_task
+from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, WorkerReport, read_task
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.streaming import Row, dump_position, expect, load_position
+from hf_shardsafe.pipeline.streaming import Row, dump_position, load_position
 
 _PASSED_ON = (
     "num_workers",
@@ -96,7 +96,7 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
     def __iter__(self) -> Generator[tuple[_Sealed, object], None, None]:
         task = self._task
         if self._task_file:
-            task = expect(Task, load_position(Path(self._task_file).read_text()) or ())
+            task = cast(Task, load_position(Path(self._task_file).read_text()))
         for report, rows in read_task(self.node, task, job.worker().id, self._output_format.rows):
             yield _Sealed(report), None if report.final else self._collate(rows)
 
@@ -135,7 +135,7 @@ class TorchWorkers:
             yield from dataset  # directly, so that leaving the loop closes its files at once
             return
         # Rebalancing gives the workers new tasks within an epoch.
-        reusable = bool(self._options["num_workers"]) and (self._persistent or task.order == "agreed")
+        reusable = bool(self._options["num_workers"]) and (self._persistent or not isinstance(task, PlannedTask))
         loader = data.DataLoader(dataset, None, collate_fn=_unchanged, persistent_workers=reusable, **self._options)
         if reusable:
             dataset.make_reusable()

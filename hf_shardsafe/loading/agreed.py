@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import JobError, Once, warn
 from hf_shardsafe.loading import state
 from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict, copies_positions
-from hf_shardsafe.loading.planned import BatchRows, LoaderStep, Pass
-from hf_shardsafe.loading.progress import Progress, RankProgress
+from hf_shardsafe.loading.planned import BatchRows, Step
+from hf_shardsafe.loading.progress import Details, Progress, RankProgress
 from hf_shardsafe.loading.rebalancing import PADDING_TOLERATED, Referee, deal_out
-from hf_shardsafe.loading.task import Delivery, Task, Workers
+from hf_shardsafe.loading.task import Delivery, PaddingTask, Setting, StreamTask, Workers
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.batch import MakesBatches
 from hf_shardsafe.pipeline.filter import judges_each_row
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, damaged_state, dump_position
-from hf_shardsafe.plan.schedule import Stage, Topology
+from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context, reading
+from hf_shardsafe.storage.session import Session
 
 logger = logging.getLogger("hf_shardsafe")
 
@@ -32,19 +34,22 @@ _ALL_HAVE_A_BATCH = Decision(Verdict())
 
 
 def why_rows_stay(node: Node, progress: Progress) -> str:
-    """What keeps unread rows from changing hands, if anything."""
+    """The name of what keeps unread rows from moving to another consumer. Empty if they may move."""
     return "a state of version 1" if progress.details.rules == 1 else node.tied_to_topology()
 
 
 def _continues(progress: Progress, topology: Topology, me: RankInfo) -> bool:
-    """Whether each worker can take up one saved position as it is."""
+    """Whether the progress was saved on this topology, so that each worker can take up its own position."""
     texts = progress.ranks()
     workers_fit = all(text is None or RankProgress.workers_in(text) == topology.num_workers for text in texts)
     return progress.history[-1].topology == topology and len(texts) == me.world_size and workers_fit
 
 
 def describe_start(progress: Progress, topology: Topology, me: RankInfo) -> str:
-    """All ranks of a pass must say the same. Rows are only dealt out alike by ranks with one topology."""
+    """Where a pass begins, in words, which the ranks compare.
+
+    After a change of topology it names the new one too, since each rank divides the unread rows by itself.
+    """
     where = f"step {progress.steps_taken} of epoch {progress.epoch}"
     if not progress.history or _continues(progress, topology, me):
         return where
@@ -52,6 +57,7 @@ def describe_start(progress: Progress, topology: Topology, me: RankInfo) -> str:
 
 
 def check_can_continue(node: Node, progress: Progress, topology: Topology, me: RankInfo) -> None:
+    """Raise if this rank cannot resume from `progress` on `topology`."""
     if not progress.history or progress.finished:
         return
     texts, continues = progress.ranks(), _continues(progress, topology, me)
@@ -68,7 +74,7 @@ def check_can_continue(node: Node, progress: Progress, topology: Topology, me: R
 
 
 def starting_point(node: Node, progress: Progress, topology: Topology, me: RankInfo) -> RankProgress:
-    """Where a rank stands before its next step. On the same topology, nothing is cut."""
+    """A rank's positions before its next step: its first shares, its saved ones, or a new part of what is unread."""
     check_can_continue(node, progress, topology, me)
     texts, workers = [text or "" for text in progress.ranks()], topology.num_workers
     if progress.history and _continues(progress, topology, me):
@@ -82,7 +88,7 @@ def starting_point(node: Node, progress: Progress, topology: Topology, me: RankI
 
 
 def first_consumers(topology: Topology, me: RankInfo) -> list[Consumer]:
-    """A rank's workers. If the dataset holds part of the split itself, the topology is only the rest of it."""
+    """A rank's workers as consumers. Of a split that the dataset holds itself, `topology` knows nothing."""
     rank, workers = me.rank % topology.world_size, topology.num_workers
     return [Consumer(rank, topology.world_size, worker, workers, topology.batch_size) for worker in range(workers)]
 
@@ -95,20 +101,15 @@ def _gives_batches(node: Node) -> bool:
 
 
 class _OwnBatches:
-    """A rank's batches, and where it stands after them."""
+    """Gets a rank's batches from its workers, and keeps the positions after them in `progress`."""
 
-    def __init__(self, node: Node, task: Task, workers: Workers, start: RankProgress) -> None:
-        self._node, self._task, self._workers = node, task, workers
+    def __init__(self, node: Node, setting: Setting, workers: Workers) -> None:
+        self._node, self._setting, self._workers = node, setting, workers
         self._running: Generator[Delivery, None, None] | None = None
-        self._begin_at(start)
 
-    def move_to(self, progress: RankProgress) -> None:
+    def move_to(self, progress: RankProgress, *, is_rest: bool = True) -> None:
         self.close()
-        self._task = self._task._replace(is_rest=True)
-        self._begin_at(progress)
-
-    def _begin_at(self, progress: RankProgress) -> None:
-        self.progress, self.left_out = progress, 0
+        self.progress, self.left_out, self._is_rest = progress, 0, is_rest
         self._exhausted = not any(progress.positions)
 
     def close(self) -> None:
@@ -120,7 +121,7 @@ class _OwnBatches:
         if self._exhausted:
             return None
         if self._running is None:
-            task = self._task._replace(positions=self.progress.positions, turn=self.progress.turn)
+            task = StreamTask(self._setting, self.progress.positions, self.progress.turn, self._is_rest)
             self._running = self._workers.run(self._node, task)
         for delivery in self._running:
             report, positions = delivery.report, list(self.progress.positions)
@@ -138,139 +139,138 @@ class _OwnBatches:
         return None
 
     def _is_good_to_pad_from(self, step: int, rows: int) -> bool:
-        """Best is a worker's second batch: many rows follow, and none that a filter drops in bulk comes first."""
-        topology = self._task.topology
+        """Whether padding should begin where this batch did.
+
+        Best is a worker's second batch: many rows follow it, and no long run that a filter drops comes before it.
+        """
+        topology = self._setting.topology
         return not self.progress.pads_from or (step <= topology.num_workers and rows == topology.batch_size)
 
-    def next_padding(self) -> Delivery:
+    def next_padding(self, size: int) -> Delivery:
         if self._running is None:
-            task = self._task._replace(padding=self.progress.padded, pads_from=self.progress.pads_from)
+            task = PaddingTask(self._setting, self.progress.pads_from, size, self.progress.padded)
             self._running = self._workers.run(self._node, task)
         self.progress = self.progress._replace(padded=self.progress.padded + 1)
         return next(self._running)
 
 
-class AgreedPass:
+class AgreedSteps:
+    """Meets the other ranks before each step. Where one has no batch, a `Referee` decides what all of them do."""
+
     def __init__(
-        self, workload: Workload, task: Task, barrier: Barrier, workers: Workers, once: Once, evaluating: bool
+        self,
+        workload: Workload,
+        setting: Setting,
+        start: Progress,
+        workers: Workers,
+        barrier: Barrier,
+        once: Once,
+        evaluating: bool,
     ) -> None:
+        self._workload, self._topology, self.progress = workload, setting.topology, start
+        self._barrier, self._once, self._me = barrier, once, workload.whole_split
         # A repeated row counts twice in a metric, so an evaluation pads as late and as little as it can.
         self._evaluating = evaluating
-        task = task._replace(padding_size=1 if evaluating and not task.topology.drop_last else task.topology.batch_size)
-        self._workload, self._task, self._barrier = workload, task, barrier
-        self._workers, self._once = workers, once
-        self._me = workload.whole_split
+        self._padding_size = 1 if evaluating and not self._topology.drop_last else self._topology.batch_size
+        self._context = Context(Session(), (start.epoch,), ranks=setting.shuffled_for, visit=(start.epoch,))
+        self._own, self._has_begun = _OwnBatches(workload.node, setting, workers), False
+        self._obstacle = why_rows_stay(workload.node, start)
+        self._last_steps: deque[Progress] = deque(maxlen=2)
 
-    def run(self, progress: Progress) -> Pass:
-        own: _OwnBatches | None = None
-        try:
-            start = starting_point(self._workload.node, progress, self._task.topology, self._me)
-            task = self._task._replace(is_rest=bool(progress.history))
-            own = _OwnBatches(self._workload.node, task, self._workers, start)
-            with reading(progress.epoch, progress.details.shuffled_for) as context:
-                return (yield from self._steps(context, own, progress))
-        except Exception as error:
-            # The message may hold anything, and this rank prints it anyway.
+    def take(self) -> Step | None:
+        if not self._has_begun:  # only now, so that `close` tells the others if it fails
+            start = starting_point(self._workload.node, self.progress, self._topology, self._me)
+            self._own.move_to(start, is_rest=bool(self.progress.history))
+            self._has_begun = True
+        delivery, report, verdict, details = self._agree()
+        if self._stops(verdict, report, details):
+            return None
+        if self._workload.remainder == "keep":
+            self._barrier.go_on_without(verdict.exhausted)
+        elif verdict.exhausted:
+            details = details._replace(repeated=details.repeated + verdict.exhausted * self._padding_size)
+        given = delivery or self._own.next_padding(self._padding_size)
+        stepped = self.progress.stepped(self._topology)
+        self.progress = replace(stepped, details=details, ranks=partial(self._barrier.ranks_at, report))
+        self._last_steps.append(self.progress)
+        return Step(given.batch, BatchRows(given.report.rows, report.rows))
+
+    def close(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):  # its message may hold anything, and this rank prints it anyway
             self._barrier.leave("failed", type(error).__name__)
-            raise
-        except BaseException:
+        elif error:
             self._barrier.leave("left")
-            raise
-        finally:
-            if own:
-                own.close()
+        self._own.close()
+        self._context.session.close()
 
-    def _steps(self, context: Context, own: _OwnBatches, progress: Progress) -> Pass:
-        topology, remainder, barrier = self._task.topology, self._workload.remainder, self._barrier
-        step = progress.steps_taken
-        obstacle = why_rows_stay(self._workload.node, progress)
-        last_steps: deque[Progress] = deque(maxlen=2)
-        while True:
-            delivery, report, verdict, progress = self._agree(context, own, progress, step, not obstacle)
-            if verdict.outcome == "failed":
-                raise JobError(
-                    f"Rank {verdict.rank} failed with {verdict.cause} while loading a batch. Its own log has the cause."
-                )
-            if verdict.outcome == "left":
-                barrier.leave("left")
-                warn(
-                    f"Rank {verdict.rank} left the loop after {step} steps, so this rank stops too. "
-                    "The epoch is not complete."
-                )
-                return None
-            if verdict.exhausted and obstacle and verdict.exhausted < barrier.present:
-                self._mention_stuck(obstacle)
-            if verdict.outcome == "end":
-                self._keep_positions(last_steps)
-                barrier.leave("finished")
-                self._log_ending(progress, verdict)
-                return progress.ended()
-            if remainder == "keep" and delivery is None:
-                self._keep_positions(last_steps)
-                barrier.leave("exhausted")
-                warn(
-                    f'Rank {self._me.rank} ends first, after {step} steps: remainder="keep" leaves ranks uneven.'
-                    + (f" drop_last has left out {own.left_out} of its rows." if own.left_out else "")
-                )
-                return progress.ended()
-            details = progress.details
-            if remainder == "keep":
-                barrier.go_on_without(verdict.exhausted)
-            elif verdict.exhausted:
-                details = details._replace(repeated=details.repeated + verdict.exhausted * self._task.padding_size)
-            given = delivery or own.next_padding()
-            before, done = progress.on(topology)
-            history = (*before, Stage(topology, done + 1))
-            progress = Progress(progress.epoch, False, history, details, partial(barrier.ranks_at, report))
-            step += 1
-            last_steps.append(progress)
-            yield LoaderStep(progress, given.batch, BatchRows(given.report.rows, report.rows))
-
-    def _keep_positions(self, steps: Iterable[Progress]) -> None:
-        """A framework that fetches ahead may still save these steps once the pass has ended, and its keys are gone."""
-        if copies_positions(self._me):
-            for progress in steps:
-                with suppress(JobError):  # a replica may be far behind
-                    progress.ranks()
-
-    def _agree(
-        self, context: Context, own: _OwnBatches, progress: Progress, step: int, may_move: bool
-    ) -> tuple[Delivery | None, StepReport, Verdict, Progress]:
+    def _agree(self) -> tuple[Delivery | None, StepReport, Verdict, Details]:
         """Meet until no more rows change hands. A rank that has a batch for this step keeps it meanwhile."""
+        own, step, details = self._own, self.progress.steps_taken, self.progress.details
         delivery: Delivery | None = None
         rounds: list[int] = []
-
-        def decide(exhausted: int, reports: Callable[[], Mapping[int, StepReport]]) -> Decision:
-            if not exhausted:
-                return _ALL_HAVE_A_BATCH
-            referee = Referee(
-                node=self._workload.node,
-                context=context,
-                topology=self._task.topology,
-                remainder=self._workload.remainder,
-                may_move=may_move,
-                present=self._barrier.present,
-                rows_to_spare=0
-                if self._evaluating
-                else PADDING_TOLERATED * progress.rows_delivered - progress.details.repeated,
-                earlier_rounds=rounds,
-            )
-            return referee.decide(exhausted, reports)
-
         while True:
-            delivery = delivery or own.next(step=step, may_move=may_move)
+            delivery = delivery or own.next(step=step, may_move=not self._obstacle)
             if delivery:
                 report = StepReport(step, own.progress, delivery.report.rows, own.left_out)
             else:  # if the step is taken all the same, it is with padding
                 report = StepReport(step, own.progress._replace(padded=own.progress.padded + 1), 0, own.left_out)
-            verdict, moved = self._barrier.exchange(report, decide)
+            verdict, moved = self._barrier.exchange(report, partial(self._decide, rounds))
             if moved is None:
-                return delivery, report, verdict, progress
+                return delivery, report, verdict, details
             rounds.append(verdict.exhausted)
             own.move_to(moved)
             if self._workload.channel:  # among one rank's workers, it concerns no other rank's state
-                details = progress.details._replace(redistributions=progress.details.redistributions + 1)
-                progress = replace(progress, details=details)
+                details = details._replace(redistributions=details.redistributions + 1)
+
+    def _decide(self, rounds: list[int], exhausted: int, reports: Callable[[], Mapping[int, StepReport]]) -> Decision:
+        if not exhausted:
+            return _ALL_HAVE_A_BATCH
+        rows_to_spare = PADDING_TOLERATED * self.progress.rows_delivered - self.progress.details.repeated
+        referee = Referee(
+            node=self._workload.node,
+            context=self._context,
+            topology=self._topology,
+            may_move=not self._obstacle,
+            present=self._barrier.present,
+            rows_to_spare=0 if self._evaluating else rows_to_spare,
+            earlier_rounds=rounds,
+        )
+        return referee.decide(exhausted, reports)
+
+    def _stops(self, verdict: Verdict, report: StepReport, details: Details) -> bool:
+        """Whether the pass ends here for this rank. If so, it signs off."""
+        if verdict.outcome == "failed":
+            raise JobError(
+                f"Rank {verdict.rank} failed with {verdict.cause} while loading a batch. Its own log has the cause."
+            )
+        if verdict.outcome == "left":
+            self._barrier.leave("left")
+            warn(
+                f"Rank {verdict.rank} left the loop after {report.step} steps, so this rank stops too. "
+                "The epoch is not complete."
+            )
+            return True
+        if self._obstacle and 0 < verdict.exhausted < self._barrier.present:
+            self._mention_stuck(self._obstacle)
+        if verdict.outcome == "end":
+            self._finish("finished", details)
+            self._log_ending(self.progress, verdict)
+        elif self._workload.remainder == "keep" and report.exhausted:
+            self._finish("exhausted", details)
+            warn(
+                f'Rank {self._me.rank} ends first, after {report.step} steps: remainder="keep" leaves ranks uneven.'
+                + (f" drop_last has left out {report.left_out} of its rows." if report.left_out else "")
+            )
+        return self.progress.finished
+
+    def _finish(self, how: Literal["finished", "exhausted"], details: Details) -> None:
+        # A framework that fetches ahead may still save the last steps once their keys have left the store.
+        if copies_positions(self._me):
+            for progress in self._last_steps:
+                with suppress(JobError):  # a replica may be far behind
+                    progress.ranks()
+        self._barrier.leave(how)
+        self.progress = replace(self.progress.ended(), details=details)
 
     def _mention_stuck(self, obstacle: str) -> None:
         effect = {
@@ -290,7 +290,7 @@ class AgreedPass:
         if verdict.unread:
             effects.append(f"left about {verdict.unread} more unread")
         if effects and not self._me.rank:
-            causes = f'remainder="{self._workload.remainder}"' + (" and drop_last" * self._task.topology.drop_last)
+            causes = f'remainder="{self._workload.remainder}"' + (" and drop_last" * self._topology.drop_last)
             logger.warning("In epoch %d, %s %s.", progress.epoch, causes, " and ".join(effects))
         if progress.details.redistributions and not self._me.rank:
             self._log_rereading(progress)

@@ -117,7 +117,7 @@ class LoneBarrier:
 
 
 def copies_positions(me: RankInfo) -> bool:
-    """Whether this rank keeps its own copy of all ranks' positions, for when the store is gone."""
+    """Whether this rank copies all ranks' positions out of the store, so that it can save them once that is gone."""
     return not me.rank or me.world_size <= _SMALL_WORLD
 
 
@@ -140,7 +140,7 @@ class _StoredReport(NamedTuple):
 
 
 class StepBarrier:
-    """One pass of the ranks that share `channel`. `start` describes where it begins, which must be the same for all."""
+    """The barrier of pass `number` of the ranks that share `channel`. All must give the same `start`, a description."""
 
     def __init__(self, channel: Channel, me: RankInfo, number: int, start: str) -> None:
         self._channel, self._me, self._start = channel, me, start
@@ -190,7 +190,7 @@ class StepBarrier:
         return verdict, progress
 
     def go_on_without(self, ranks: int) -> None:
-        """Expect so many ranks fewer. Nothing shows when they have read their last verdict, so that key is kept."""
+        """Expect so many ranks fewer. Their last verdict stays in the store, since they may not have read it yet."""
         if ranks:
             self.present -= ranks
             self._farewells.append(self._round - 1)
@@ -315,7 +315,7 @@ class StepBarrier:
                 self.erase()
 
     def _let_others_finish(self) -> None:
-        """Rank 0 may be the store's server, and the others may not have read their last verdict yet."""
+        """Wait for the others to read their last verdict, since the store may end with this process."""
         poll(lambda: not self._store.has("departed") or None, _LINGER_SECONDS)  # the last to sign off erases it
 
     def _copy_positions(self) -> bool:

@@ -22,7 +22,7 @@ def raise_conflict(store: JobStore) -> None:
 
 
 def confirm_same_data(node: Node, members: Sequence[int] | None = None) -> None:
-    """Ranks that split a dataset must hold the same one. The first leaves a digest; nobody waits."""
+    """Raise if another rank has split a different dataset. Each compares its digest with the first, so none waits."""
     if (store := job.job_store()) is None:
         return
     sources, rank, group = sources_of(node), job.live().rank, digest(members)

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading import state
-from hf_shardsafe.loading.agreed import AgreedPass, check_can_continue, describe_start
+from hf_shardsafe.loading.agreed import AgreedSteps, check_can_continue, describe_start
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.bookmarks import Bookmark
-from hf_shardsafe.loading.planned import BatchRows, Pass, planned_pass
+from hf_shardsafe.loading.planned import BatchRows, PlannedSteps, Steps
 from hf_shardsafe.loading.progress import Details, Progress
-from hf_shardsafe.loading.replays import ReplayWatch
 from hf_shardsafe.loading.restoring import restore
 from hf_shardsafe.loading.state import State
-from hf_shardsafe.loading.task import PLANS, Order, Task, Workers
+from hf_shardsafe.loading.task import Order, Setting, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
-from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.schedule import Topology
-from hf_shardsafe.storage.session import Session
 
 
 class Assignment(Protocol):
@@ -31,23 +27,24 @@ class Assignment(Protocol):
 
     @property
     def latest(self) -> Workload:
-        """As it was last found. Never communicates."""
+        """The workload as it was last worked out. Getting it never waits for another rank."""
 
     @property
-    def own_seeds(self) -> list[int]: ...
+    def own_seeds(self) -> list[int]:
+        """The shuffle seeds that this rank was given, before the ranks agreed on common ones."""
 
     def current(self, *, common_seeds: bool = False) -> Workload:
-        """With `common_seeds`, it waits for those of rank 0."""
+        """The workload for the present process group. With `common_seeds`, it waits for rank 0's seeds."""
 
     def prepared(self) -> Workload:
-        """With all that the workers would otherwise each find out."""
+        """The workload with its shards counted, so that each worker need not count them."""
 
     def use_seeds(self, seeds: list[int]) -> None: ...
 
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """`num_workers` and `batch_size` are 1 where there are none."""
+    """The loader's arguments. `num_workers` is 1 if the main process reads, and `batch_size` 1 for single rows."""
 
     num_workers: int
     batch_size: int
@@ -55,12 +52,52 @@ class LoaderOptions:
     global_order: bool
 
 
+@dataclass
+class _ReplayWatch:
+    """Warns of a training loop that reads the same first batches again and again.
+
+    A peek at one batch, or a short check before a whole pass, is no reason to warn.
+    """
+
+    _start: object = None
+    _steps: int = 0
+    _times: int = 0
+    _once: Once = field(default_factory=Once)
+
+    def beginning(self, start: object, *, endless: bool) -> None:
+        """Note that a pass begins. `start` is any value that is equal for passes that give the same batches."""
+        if start != self._start:
+            self._start, self._steps, self._times = start, 0, 0
+        elif endless and self._steps > 1:
+            self._warn()
+
+    def left_early(self, steps: int) -> None:
+        if steps:
+            self._times = self._times + 1 if steps == self._steps else 1
+            self._steps = steps
+            if self._times >= (2 if steps > 1 else 3):
+                self._warn()
+
+    def finished(self) -> None:
+        self._start = None
+
+    def _warn(self) -> None:
+        self._once.warn(
+            "replay",
+            f"This loop stops after {self._steps} step(s), and each new pass starts with the same batches again. To "
+            f"train on new records in every epoch, pass steps_per_epoch={self._steps} to hf_shardsafe.DataLoader.",
+        )
+
+
 def _bookmark(progress: Progress) -> Bookmark:
     return Bookmark(progress, progress.epoch + progress.finished, bool(progress.history) and not progress.finished)
 
 
 class Epochs:
-    """A pass starts at the beginning of its epoch, or at a loaded position. The epoch advances when a pass ends."""
+    """Runs one pass after another, and knows where the latest stands.
+
+    A pass starts at the beginning of its epoch, or at a loaded position. The epoch advances when a pass ends.
+    """
 
     def __init__(self, assignment: Assignment, workers: Workers, options: LoaderOptions, epoch: int) -> None:
         self._assignment, self._workers, self.options = assignment, workers, options
@@ -69,7 +106,7 @@ class Epochs:
         self._version_1: Node | None = None
         self.is_set_by_user = False
         self.latest_rows = BatchRows()
-        self._once, self._replays = Once(), ReplayWatch()
+        self._once, self._replays = Once(), _ReplayWatch()
         self._channel: Channel | None = None
         self._passes = 0
         self._old_barriers: deque[StepBarrier] = deque()
@@ -105,11 +142,9 @@ class Epochs:
         if self.order == "agreed":
             return None
         workload = self._for_epoch(self._assignment.prepared(), progress)
-        topology = self._topology(workload)
-        history, done = progress.on(topology)
-        with Session() as session:
-            plan = PLANS[self.order](by_index(workload.node).length(session), history, topology)
-        return plan.schedule.steps(workload.split.rank) - done
+        return PlannedSteps(
+            workload.node, self._setting(workload, progress), self.order, progress, self._workers
+        ).steps_left
 
     # Which epoch.
 
@@ -135,7 +170,7 @@ class Epochs:
         return self._assignment.latest.node.is_endless and not self.is_set_by_user
 
     def begin_epoch(self, epoch: int) -> None:
-        """A framework has ended its epoch, perhaps before the pass did. An epoch that the user has set stays."""
+        """Follow a framework to its next epoch, even if the pass has not ended. An epoch that the user set stays."""
         if self.goes_on:
             self.continue_from(self.progress)
         elif not self.is_set_by_user:
@@ -164,7 +199,7 @@ class Epochs:
         return _bookmark(self.next_start())
 
     def go_back_to(self, bookmark: Bookmark) -> None:
-        """For a loop that was left when it had fetched more batches than it used."""
+        """Forget the batches since `bookmark`, which a framework fetched and did not use."""
         self.progress = bookmark.progress
 
     def keep_positions(self, progress: Progress) -> None:
@@ -197,25 +232,29 @@ class Epochs:
             return
         workload = self._for_epoch(self._assignment.prepared(), start)
         order = start.epoch if workload.node.shuffles() else None
-        replays = self._replays if notice_replays else ReplayWatch()
+        replays = self._replays if notice_replays else _ReplayWatch()
         replays.beginning((order, start.history, workload.split), endless=workload.node.is_endless)
-        taken = 0
         try:
-            with closing(self._pass(workload, start, evaluating)) as steps:
-                while True:
-                    progress, batch, self.latest_rows = next(steps)
-                    self._record(progress)
-                    taken += 1
-                    yield batch
-        except StopIteration as stop:
-            if stop.value:
-                self._record(stop.value)
-        except GeneratorExit:
-            if not self.progress.finished:
-                replays.left_early(taken)
-            raise
+            yield from self._run(self._steps(workload, start, evaluating), replays)
         finally:
             self._workers.rest()
+
+    def _run(self, steps: Steps, replays: _ReplayWatch) -> Generator[object, None, None]:
+        """The loop of a pass."""
+        taken = 0
+        try:
+            while step := steps.take():
+                self._record(steps.progress)
+                self.latest_rows, taken = step.rows, taken + 1
+                yield step.batch
+        except BaseException as error:
+            steps.close(error)
+            if isinstance(error, GeneratorExit) and not self.progress.finished:
+                replays.left_early(taken)
+            raise
+        steps.close(None)
+        if steps.progress.finished:
+            self._record(steps.progress)
 
     def _record(self, progress: Progress) -> None:
         self.progress = progress
@@ -223,15 +262,19 @@ class Epochs:
             self._loaded = None
             self._replays.finished()
 
-    def _pass(self, workload: Workload, start: Progress, evaluating: bool) -> Pass:
-        topology = self._topology(workload)
+    def _setting(self, workload: Workload, start: Progress) -> Setting:
+        return Setting(start.epoch, start.details.shuffled_for, workload.split.rank, self._topology(workload))
+
+    def _steps(self, workload: Workload, start: Progress, evaluating: bool) -> Steps:
         if not start.history and start.details.rules > 1 and self.order != "global":
-            start = replace(start, details=Details(shuffled_for=topology.world_size))
-        task = Task(self.order, start.epoch, start.details.shuffled_for, workload.split.rank, topology)
-        if self.order != "agreed":
-            return planned_pass(workload.node, task, start, self._workers, self._once)
-        barrier = self._barrier(workload, start)
-        return AgreedPass(workload, task, barrier, self._workers, self._once, evaluating).run(start)
+            start = replace(start, details=Details(shuffled_for=workload.split.world_size))
+        setting = self._setting(workload, start)
+        if self.order == "agreed":
+            barrier = self._barrier(workload, start)
+            return AgreedSteps(workload, setting, start, self._workers, barrier, self._once, evaluating)
+        steps = PlannedSteps(workload.node, setting, self.order, start, self._workers)
+        steps.mention_remainder(self._once)
+        return steps
 
     def _barrier(self, workload: Workload, start: Progress) -> Barrier:
         if workload.channel is None:

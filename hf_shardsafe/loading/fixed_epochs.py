@@ -26,7 +26,7 @@ def _passes(data: Epochs, *, evaluating: bool) -> Generator[object, None, None]:
 
 
 class FixedEpochs:
-    """Stands in for `data`, whose epochs become passes. The workers go on running from one epoch to the next."""
+    """Has the interface of `Epochs`, and cuts the passes of `data` into epochs of `steps`. The workers run on."""
 
     goes_on = True
     is_set_by_user = False
@@ -49,13 +49,13 @@ class FixedEpochs:
 
     @property
     def _first_step(self) -> int:
-        """Of the next iteration."""
+        """The step of its epoch at which the next iteration begins."""
         return self._step if self._resumes_within_epoch else 0
 
     # Which epoch.
 
     def set_epoch(self, epoch: int) -> None:
-        """Only changes the count. Frameworks call it every epoch, and the stream must go on."""
+        """Change the epoch's number and nothing else, since frameworks call this every epoch and the data goes on."""
         if epoch != self.epoch:
             self.epoch, self._step = int(epoch), 0
 
@@ -69,7 +69,7 @@ class FixedEpochs:
         self.begin_epoch(epoch)
 
     def regroup(self, *, was_alone: bool) -> None:
-        """For when the process group has changed. The batches that a process took before it had one come again."""
+        """Follow a change of the process group. The batches that a process took before it had one come again."""
         self._stop()
         if was_alone and self._stream_start:
             progress, self._step = self._stream_start

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Generator
-from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from hf_shardsafe.errors import Once
 from hf_shardsafe.loading.progress import Progress
-from hf_shardsafe.loading.task import PLANS, Task, Workers
+from hf_shardsafe.loading.task import PLANS, Delivery, Order, PlannedTask, Setting, Workers
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.schedule import Remainder, Schedule
@@ -25,16 +24,24 @@ class BatchRows(NamedTuple):
     records: int = 0
 
 
-class LoaderStep(NamedTuple):
-    """A batch, and the progress once it is handed out."""
+class Step(NamedTuple):
+    """What a rank hands out at one step."""
 
-    progress: Progress
     batch: object
     rows: BatchRows
 
 
-#: Returns the progress at the end of the epoch, or None if another rank cut it short.
-Pass = Generator[LoaderStep, None, Progress | None]
+class Steps(Protocol):
+    """The policy of one pass: it decides whether there is a further step, and gets this rank's batch for it."""
+
+    #: Where the epoch stands after the steps so far. It stays unfinished if another rank cuts the pass short.
+    progress: Progress
+
+    def take(self) -> Step | None:
+        """The next step, or None at the end of the pass."""
+
+    def close(self, error: BaseException | None) -> None:
+        """Stop reading. `error` is what ended the loop early, if anything did."""
 
 
 def log_remainder(once: Once, total: int, world_size: int, remainder: Remainder) -> None:
@@ -48,24 +55,44 @@ def log_remainder(once: Once, total: int, world_size: int, remainder: Remainder)
         logger.warning(message, total, world_size, remainder, effect)
 
 
-def planned_pass(node: Node, task: Task, progress: Progress, workers: Workers, once: Once) -> Pass:
-    topology = task.topology
-    history, done = progress.on(topology)
-    with Session() as session:
-        schedule: Schedule = PLANS[task.order](by_index(node).length(session), history, topology).schedule
-    if not task.rank:
-        log_remainder(once, schedule.total, topology.world_size, topology.remainder)
-    steps, most = schedule.steps(task.rank), schedule.steps(0)
-    if schedule.steps(topology.world_size - 1) != most:
-        once.warn("keep", f'remainder="keep" cannot give every rank {most} steps here, so some take one fewer.')
-    if done < steps:
-        task = task._replace(history=history, done=done, turn=done % topology.num_workers)
-        with closing(workers.run(node, task)) as deliveries:
-            for step, delivery in enumerate(deliveries, done + 1):
-                progress = progress.stepped(topology, finished=step == most)
-                if step == steps:  # a loop that counts up to `len` never asks again, which would leave the workers idle
-                    next(deliveries, None)
-                rows = delivery.report.rows
-                padding = step == steps and schedule.is_padded(task.rank)
-                yield LoaderStep(progress, delivery.batch, BatchRows(rows, rows - padding))
-    return progress.stepped(topology, finished=True) if done <= steps < most else progress.ended()
+class PlannedSteps:
+    """Takes as many steps as the plan has for this rank."""
+
+    def __init__(self, node: Node, setting: Setting, order: Order, start: Progress, workers: Workers) -> None:
+        self._setting, self.progress = setting, start
+        history, self._done = start.on(setting.topology)
+        with Session() as session:
+            self._schedule: Schedule = PLANS[order](by_index(node).length(session), history, setting.topology).schedule
+        self._steps, self._most = self._schedule.steps(setting.rank), self._schedule.steps(0)
+        task = PlannedTask(setting, order, history, self._done)
+        self._deliveries: Generator[Delivery, None, None] = workers.run(node, task)
+
+    @property
+    def steps_left(self) -> int:
+        return self._steps - self._done
+
+    def mention_remainder(self, once: Once) -> None:
+        topology = self._setting.topology
+        if not self._setting.rank:
+            log_remainder(once, self._schedule.total, topology.world_size, topology.remainder)
+        if self._schedule.steps(topology.world_size - 1) != self._most:
+            once.warn(
+                "keep", f'remainder="keep" cannot give every rank {self._most} steps here, so some take one fewer.'
+            )
+
+    def take(self) -> Step | None:
+        topology = self._setting.topology
+        if self.steps_left <= 0:
+            sits_out = self._done == self._steps < self._most  # the state counts the step that other ranks still take
+            self.progress = self.progress.stepped(topology, finished=True) if sits_out else self.progress.ended()
+            return None
+        report, batch = next(self._deliveries)
+        self._done += 1
+        self.progress = self.progress.stepped(topology, finished=self._done == self._most)
+        if not self.steps_left:  # a loop that counts up to `len` never asks again, which would leave the workers idle
+            next(self._deliveries, None)
+        padding = not self.steps_left and self._schedule.is_padded(self._setting.rank)
+        return Step(batch, BatchRows(report.rows, report.rows - padding))
+
+    def close(self, error: BaseException | None) -> None:
+        self._deliveries.close()

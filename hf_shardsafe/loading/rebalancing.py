@@ -10,7 +10,7 @@ from hf_shardsafe.loading.barrier import Decision, StepReport, Verdict
 from hf_shardsafe.loading.progress import RankProgress
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Position
-from hf_shardsafe.plan.schedule import Remainder, Topology
+from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context
 
 #: Padding up to this part of the rows so far is cheaper than making every worker open new ranges.
@@ -31,16 +31,15 @@ def _rows_must_stay(reports: Mapping[int, StepReport]) -> bool:
 
 @dataclass(frozen=True)
 class Referee:
-    """Decides a round in which a rank has no batch, from what all ranks know alike. So any of them may do it.
+    """Decides a round in which a rank has no batch. It uses only the reports, so every rank would decide alike.
 
-    A step's first new cut goes to all ranks. If one still has no batch, the next go only to those that have none,
-    for as long as that helps. So a rank only pads, or ends the epoch, once nothing is left that could make a batch.
+    At first, all unread rows are divided among all ranks. If some still have no batch, the rows are divided among just
+    those, for as long as that helps. So a rank only pads, or ends the epoch, once nothing left could make a batch.
     """
 
     node: Node
     context: Context
     topology: Topology
-    remainder: Remainder
     may_move: bool
     present: int
     #: How many rows padding may repeat before a new cut is worth its cost.
@@ -51,7 +50,7 @@ class Referee:
     def decide(self, exhausted: int, get_reports: Callable[[], Mapping[int, StepReport]]) -> Decision:
         all_exhausted = exhausted == self.present
         may_try = self.may_move and (len(self.earlier_rounds) < 2 or exhausted < self.earlier_rounds[-1])
-        ends = all_exhausted or self.remainder == "drop"
+        ends = all_exhausted or self.topology.remainder == "drop"
         if not ends and (not may_try or self._padding_is_cheap(exhausted)):
             return Decision(Verdict("step", exhausted))
         reports = get_reports()
@@ -60,7 +59,7 @@ class Referee:
         return Decision(self._ending(reports, exhausted) if ends else Verdict("step", exhausted))
 
     def _padding_is_cheap(self, exhausted: int) -> bool:
-        return self.remainder == "pad" and exhausted * self.topology.batch_size <= self.rows_to_spare
+        return self.topology.remainder == "pad" and exhausted * self.topology.batch_size <= self.rows_to_spare
 
     def _rebalanced(self, reports: Mapping[int, StepReport]) -> dict[int, RankProgress] | None:
         positions = [position for report in reports.values() for position in report.progress.positions]

@@ -28,33 +28,19 @@ storable(Stage)
 
 
 @storable
-class Task(NamedTuple):
-    """One rank's reading. `turn` is the worker whose batch comes first.
+class Setting(NamedTuple):
+    """What all the tasks of one rank's pass have in common. `shuffled_for` is as in a progress's `Details`."""
 
-    A planned order starts after `history` and `done` further steps. An agreed one starts at `positions`, or with
-    `padding`, repeats rows without end, from that number of batches on, counted from `pads_from`.
-    """
-
-    order: Order
     epoch: int
     shuffled_for: int
     rank: int
     topology: Topology
-    turn: int = 0
-    history: tuple[Stage, ...] = ()
-    done: int = 0
-    positions: tuple[Position | None, ...] = ()
-    padding: int | None = None
-    pads_from: str = ""
-    padding_size: int = 0
-    #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
-    is_rest: bool = False
 
 
 class WorkerReport(NamedTuple):
-    """Comes with each batch: who made it, of how many rows, and what that worker has left.
+    """Comes with each batch: which worker made it, of how many rows, and what that worker has left.
 
-    In an agreed order a worker's last report is `final` and has no batch. Its `rows` are those that `drop_last` left.
+    The last report of a `StreamTask` is `final` and has no batch. Its `rows` are those that `drop_last` left out.
     """
 
     worker: int
@@ -65,7 +51,105 @@ class WorkerReport(NamedTuple):
     unrepeatable: bool = False
 
 
+Batches = Iterator[tuple[WorkerReport, list[Row]]]
+
+
+@storable
+class PlannedTask(NamedTuple):
+    """Read a rank's part of a planned epoch: what is left after `history`, less the first `done` steps."""
+
+    setting: Setting
+    order: Order
+    history: tuple[Stage, ...]
+    done: int
+
+    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
+        rank, topology = self.setting.rank, self.setting.topology
+        worker = (process + self.done) % topology.num_workers
+        plan = PLANS[self.order](by_index(node).length(context.session), self.history, topology)
+        rows = present(by_index(node).read(context, plan.reads(rank, worker, self.done)))
+        for size in plan.schedule.batch_sizes(rank, worker, self.done):
+            if len(batch := list(islice(rows, size))) < size:
+                raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")
+            yield WorkerReport(worker, size), batch
+
+
+@storable
+class StreamTask(NamedTuple):
+    """Stream each worker's position to its end. `turn` is the worker whose batch comes first."""
+
+    setting: Setting
+    positions: tuple[Position | None, ...]
+    turn: int
+    #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
+    is_rest: bool
+
+    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
+        topology = self.setting.topology
+        worker = (process + self.turn) % topology.num_workers
+        position, left_out = self.positions[worker], 0
+        stream = node.streamer.resume(context, position)
+        for batch in chunked(present(stream.rows), topology.batch_size):
+            if len(batch) < topology.batch_size and topology.drop_last:
+                left_out = len(batch)  # they stay unread, so that rebalancing can unite them with others
+                break
+            position = stream.position()
+            yield WorkerReport(worker, len(batch), position, unrepeatable=found_unrepeatable(context)), batch
+        position = position if left_out else stream.position()
+        yield WorkerReport(worker, left_out, position, final=True, unrepeatable=found_unrepeatable(context)), []
+
+
+@storable
+class PaddingTask(NamedTuple):
+    """Repeat rows without end, in batches of `size`. They begin at `pads_from`, less the first `done` batches."""
+
+    setting: Setting
+    pads_from: str
+    size: int
+    done: int
+
+    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
+        if process == 0:
+            rows = islice(self._rows(node, context), self.done * self.size, None)
+            yield from ((WorkerReport(0, self.size), batch) for batch in chunked(present(rows), self.size))
+
+    def _places(self, node: Node, context: Context) -> Iterator[Position | None]:
+        if self.pads_from:
+            yield load_position(self.pads_from)
+        yield node.streamer.start(context, Consumer(self.setting.rank, self.setting.topology.world_size))
+        yield node.streamer.start(context, Consumer())
+
+    def _rows(self, node: Node, context: Context) -> Iterator[Row]:
+        """Over and over, the rows from the first place that has any."""
+        context = replace(context, error_budget=ErrorBudget(quiet=True))
+        for position in self._places(node, context):
+            has_rows = True
+            while has_rows:
+                has_rows = False
+                for row in node.streamer.resume(context, position).rows:
+                    has_rows = True
+                    yield row
+        raise JobError(
+            "This rank has no record to pad with. Either its filter is not repeatable, or the dataset was split "
+            "before a step that counts rows, so that it cannot borrow one. Give the loader the whole dataset, or use "
+            'remainder="drop".'
+        )
+
+
+Task = PlannedTask | StreamTask | PaddingTask
+
+
+@closed_at_exit
+def read_task(node: Node, task: Task, process: int, present: Present) -> Batches:
+    """The batches of a task that the worker process with the number `process` makes."""
+    is_rest = isinstance(task, StreamTask) and task.is_rest
+    with reading(task.setting.epoch, task.setting.shuffled_for, is_rest=is_rest) as context:
+        yield from task.batches(node, context, process, present)
+
+
 class Delivery(NamedTuple):
+    """A collated batch, as it reaches the rank's main process."""
+
     report: WorkerReport
     batch: object
 
@@ -77,69 +161,4 @@ class Workers(Protocol):
         """Every worker's `read_task`, with the rows collated, taken from the workers in turn."""
 
     def rest(self) -> None:
-        """The epoch is over."""
-
-
-@closed_at_exit
-def read_task(node: Node, task: Task, process: int, present: Present) -> Iterator[tuple[WorkerReport, list[Row]]]:
-    """What the worker process with the number `process` reads."""
-    worker = (process + task.turn) % task.topology.num_workers
-    with reading(task.epoch, task.shuffled_for, is_rest=task.is_rest) as context:
-        if task.order != "agreed":
-            yield from _planned(node, context, task, worker, present)
-        elif task.padding is None:
-            yield from _streamed(node, context, task, worker, present)
-        elif worker == 0:
-            size = task.padding_size
-            rows = islice(_padding_rows(node, context, task), task.padding * size, None)
-            yield from ((WorkerReport(worker, size), batch) for batch in chunked(present(rows), size))
-
-
-def _planned(
-    node: Node, context: Context, task: Task, worker: int, present: Present
-) -> Iterator[tuple[WorkerReport, list[Row]]]:
-    plan = PLANS[task.order](by_index(node).length(context.session), task.history, task.topology)
-    rows = present(by_index(node).read(context, plan.reads(task.rank, worker, task.done)))
-    for size in plan.schedule.batch_sizes(task.rank, worker, task.done):
-        if len(batch := list(islice(rows, size))) < size:
-            raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")
-        yield WorkerReport(worker, size), batch
-
-
-def _streamed(
-    node: Node, context: Context, task: Task, worker: int, present: Present
-) -> Iterator[tuple[WorkerReport, list[Row]]]:
-    position, size = task.positions[worker], task.topology.batch_size
-    stream = node.streamer.resume(context, position)
-    for batch in chunked(present(stream.rows), size):
-        if len(batch) < size and task.topology.drop_last:
-            # These rows stay unread, so that rebalancing can unite them with those of other workers.
-            yield WorkerReport(worker, len(batch), position, final=True, unrepeatable=found_unrepeatable(context)), []
-            return
-        position = stream.position()
-        yield WorkerReport(worker, len(batch), position, unrepeatable=found_unrepeatable(context)), batch
-    yield WorkerReport(worker, 0, stream.position(), final=True, unrepeatable=found_unrepeatable(context)), []
-
-
-def _places_to_pad_from(node: Node, context: Context, task: Task) -> Iterator[Position | None]:
-    if task.pads_from:
-        yield load_position(task.pads_from)
-    yield node.streamer.start(context, Consumer(task.rank, task.topology.world_size))
-    yield node.streamer.start(context, Consumer())
-
-
-def _padding_rows(node: Node, context: Context, task: Task) -> Iterator[Row]:
-    """Over and over, the rows from the first place that has any."""
-    context = replace(context, error_budget=ErrorBudget(quiet=True))
-    for position in _places_to_pad_from(node, context, task):
-        has_rows = True
-        while has_rows:
-            has_rows = False
-            for row in node.streamer.resume(context, position).rows:
-                has_rows = True
-                yield row
-    raise JobError(
-        "This rank has no record to pad with. Either its filter is not repeatable, or the dataset was split "
-        "before a step that counts rows, so that it cannot borrow one. Give the loader the whole dataset, or use "
-        'remainder="drop".'
-    )
+        """Say that the pass is over, so that workers which are not persistent can end."""

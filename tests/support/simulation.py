@@ -13,7 +13,7 @@ from itertools import islice
 from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
-from hf_shardsafe.loading.task import Delivery, read_task
+from hf_shardsafe.loading.task import Delivery, PaddingTask, read_task
 from hf_shardsafe.loading.workload import Channel
 from support.shards import flat, through_json
 
@@ -67,13 +67,13 @@ class WorkersInTurn:
     """A batch is the list of its rows' numbers."""
 
     def run(self, node, task):
-        workers = deque(read_task(node, task, process, iter) for process in range(task.topology.num_workers))
+        workers = deque(read_task(node, task, process, iter) for process in range(task.setting.topology.num_workers))
         while workers:
             if item := next(workers[0], None):
                 report, rows = item
                 workers.rotate(-1)
                 batch = flat(_numbers(row["cls"]) for row in rows)
-                yield Delivery(report, batch if task.padding is None else Padding(batch))
+                yield Delivery(report, Padding(batch) if isinstance(task, PaddingTask) else batch)
             else:
                 workers.popleft()
 
