@@ -20,6 +20,7 @@ __all__ = [
     "browse",
     "bucket_batches",
     "explain",
+    "from_stock",
     "join",
     "load_dataset",
     "metadata",
@@ -38,6 +39,7 @@ _HOMES = {
     "browse": "views.browser",
     "bucket_batches": "hf.dataset.bucket_batches",
     "explain": "views.explanation",
+    "from_stock": "hf.dataset.streaming",
     "join": "tables.join",
     "load_dataset": "hf.registration",
     "metadata": "tables.metadata",
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from hf_shardsafe.hf.builder.tfrecord import TFRecord
     from hf_shardsafe.hf.builder.webdataset import WebDataset
     from hf_shardsafe.hf.dataset.bucket_batches import bucket_batches
+    from hf_shardsafe.hf.dataset.streaming import from_stock
     from hf_shardsafe.hf.dataset.token_blocks import token_blocks
     from hf_shardsafe.hf.registration import load_dataset, register, unregister
     from hf_shardsafe.integrations.loader import DataLoader as DataLoader

@@ -14,6 +14,7 @@ from hf_shardsafe import compat
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.row_methods import RowMethods
 from hf_shardsafe.hf.dataset.spec import DatasetSpec, seeded
+from hf_shardsafe.hf.stock_source import adopted
 from hf_shardsafe.hf.transforms.batched import MapBatches
 from hf_shardsafe.hf.transforms.cast import DecodeRawMedia
 from hf_shardsafe.hf.transforms.columns import Fill
@@ -47,8 +48,8 @@ def _mention_unknown(function: str, args: Sequence[object], options: Mapping[str
     return bool(args or options)
 
 
-def _all_ours(parts: Sequence[object]) -> bool:
-    return all(isinstance(part, RowMethods) for part in parts)
+def _any_ours(parts: Sequence[object]) -> bool:
+    return any(isinstance(part, RowMethods) for part in parts)
 
 
 def _as_stock(parts: Sequence[Any]) -> list[Any]:
@@ -79,7 +80,9 @@ def _with_typed_media(spec: DatasetSpec) -> DatasetSpec:
     return replace(spec, node=mapped(spec.node, decode))
 
 
-def _combined(parts: Sequence[RowMethods], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any) -> Any:
+def _combined(parts: Sequence[Any], join: Callable[[tuple[Node, ...]], Node], info: Any, split: Any) -> Any:
+    ours = next(type(part) for part in parts if isinstance(part, RowMethods))
+    parts = [adopted(part, ours) for part in parts]
     specs = [_with_typed_media(part._spec) for part in parts]
     if len({spec.whole_split for spec in specs}) > 1:
         found = [tuple(spec.whole_split) for spec in specs]
@@ -110,13 +113,18 @@ def _combined(parts: Sequence[RowMethods], join: Callable[[tuple[Node, ...]], No
         share_scan=any(spec.share_scan for spec in specs),
         token_per_repo_id={repo: token for spec in specs for repo, token in (spec.token_per_repo_id or {}).items()},
     )
-    return type(parts[0])(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
+    return ours(spec, info or datasets.DatasetInfo.from_merge([p.stored_info() for p in parts]), split)
 
 
 def concatenate(
     dsets: Sequence[Any], info: Any = None, split: Any = None, axis: int = 0, *args: Any, **options: Any
 ) -> Any:
-    if axis or not _all_ours(dsets) or _mention_unknown("concatenate_datasets", args, options):
+    if axis and _any_ours(dsets):
+        warn(
+            "concatenate_datasets(axis=1) gives a stock dataset, which every reader must go through whole. "
+            "To add columns and keep splitting by record, use hf_shardsafe.join."
+        )
+    if axis or not _any_ours(dsets) or _mention_unknown("concatenate_datasets", args, options):
         return compat.STOCK["concatenate"](_as_stock(dsets), info, split, axis, *args, **options)
     return _combined(dsets, Concat, info, split)
 
@@ -131,7 +139,7 @@ def interleave(
     *args: Any,
     **options: Any,
 ) -> Any:
-    if not _all_ours(datasets) or _mention_unknown("interleave_datasets", args, options):
+    if not _any_ours(datasets) or _mention_unknown("interleave_datasets", args, options):
         known = probabilities, seed, info, split, stopping_strategy
         return compat.STOCK["interleave"](_as_stock(datasets), *known, *args, **options)
     weights = None if probabilities is None else tuple(map(float, probabilities))

@@ -16,7 +16,8 @@ except ImportError as error:
 
 from hf_shardsafe.distributed.job import checked_split
 from hf_shardsafe.errors import ShardSafeError, warn
-from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.hf.dataset.streaming import any_stream, spec_of
+from hf_shardsafe.hf.stock_tree import share_epoch
 from hf_shardsafe.integrations.assignment import RankAssignment
 from hf_shardsafe.integrations.lightning.callback import is_evaluating
 from hf_shardsafe.integrations.workers import TorchWorkers
@@ -33,7 +34,7 @@ class DataLoader(data.DataLoader[Any]):
     The epoch advances once its last batch has been handed out, unless `set_epoch` has been called.
 
     Args:
-        dataset: A streaming dataset of tar or TFRecord shards. It need not be split.
+        dataset: A streaming dataset, ours or a stock one. It need not be split.
         rank, world_size: Which share to read. Processes that name the same rank get the same batches.
             Without them, the share comes from `group`, else from the process group, else from the environment.
         group: The data-parallel process group, under tensor or pipeline parallelism.
@@ -60,6 +61,8 @@ class DataLoader(data.DataLoader[Any]):
         steps_per_epoch: int | None = None,
         **torch_options: Any,
     ) -> None:
+        given, dataset = dataset, any_stream(dataset, "hf_shardsafe.DataLoader")
+        share_epoch(given, dataset)
         spec = spec_of(dataset, "hf_shardsafe.DataLoader")
         if (rank is None) != (world_size is None) or (rank is not None and group is not None):
             raise ShardSafeError("Pass both rank and world_size, or group, or none of them.")

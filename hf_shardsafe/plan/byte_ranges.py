@@ -22,12 +22,14 @@ _RECORDS_PER_FINE_BLOCK = 9
 class Place(NamedTuple):
     """A record that has been read: its offset, and its number, which only counts where the shard is strided.
 
-    `shard_size` is known where the rest of the shard can be cut by bytes.
+    `shard_size` is known where the rest of the shard can be cut by bytes. `marks` are checksums of the record, from a
+    source that has no other way to know it again.
     """
 
     offset: int
     number: int
     shard_size: int | None = None
+    marks: tuple[int, ...] = ()
 
 
 class ByteRange(NamedTuple):

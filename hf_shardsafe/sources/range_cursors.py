@@ -7,19 +7,22 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hf_shardsafe.errors import StateError, printable, redact
 from hf_shardsafe.pipeline.streaming import Consumer, Element, storable
 from hf_shardsafe.plan.byte_ranges import ByteRange, Place
 from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
-from hf_shardsafe.reader.by_bytes import PlacedRecords
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.deferring import drained
 from hf_shardsafe.storage.shard import Shard
 
 T = TypeVar("T")
+#: The fields of a `Place`. Naming them for every record would cost a tenth of the time.
+PlaceFields = tuple[Any, ...]
+#: Records, each after its place.
+Placed = Sequence[tuple[PlaceFields, Element]]
 
 
 @storable
@@ -69,7 +72,7 @@ class ReadsRanges(ABC):
     def shards(self) -> Sequence[Shard]: ...
 
     @abstractmethod
-    def read_range(self, context: Context, byte_range: ByteRange) -> Iterator[PlacedRecords]:
+    def read_range(self, context: Context, byte_range: ByteRange) -> Iterator[Placed]:
         """The range's records with their places, in lists of any length."""
 
     def chained(self, context: Context, readers: Iterable[Iterator[T]]) -> Iterator[T]:
@@ -100,10 +103,10 @@ class _Cursor:
 
 class InOrderCursor(_Cursor):
     _lane: ByteRange | None = None
-    _place: tuple[int, int, int | None] | None = None
+    _place: PlaceFields | None = None
     _ended = False
 
-    def _numbered(self, byte_range: ByteRange, opened: int) -> Iterator[tuple[ByteRange, int, PlacedRecords]]:
+    def _numbered(self, byte_range: ByteRange, opened: int) -> Iterator[tuple[ByteRange, int, Placed]]:
         for batch in self._source.read_range(self._context, byte_range):
             yield byte_range, opened, batch
 
@@ -147,7 +150,7 @@ class ShuffledCursor(_Cursor):
         self._windows, self._lanes = deque(start.windows), start.lanes
         self._window, self._given = start.window, start.given
         self._handed_out = 0  # of the first open window
-        self._readers: dict[ByteRange, Iterator[tuple[tuple[int, int, int | None], Element]]] = {}
+        self._readers: dict[ByteRange, Iterator[tuple[PlaceFields, Element]]] = {}
 
     def _open(self, lanes: Sequence[ByteRange]) -> None:
         """Remote lanes begin their requests here."""

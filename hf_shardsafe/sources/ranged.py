@@ -54,7 +54,7 @@ class RangedSource(Source, ReadsRanges, Streamer):
 
     def sizes(self, session: Session, probe: bool = True) -> list[int]:
         """Each shard's weight in the division. Without `probe`, no server is asked."""
-        return session.once((self, "sizes"), lambda: [shard.size or 1 for shard in self.shards])
+        return session.once((self, "sizes"), lambda: [self.shard_bytes(n) or 1 for n in range(len(self.shards))])
 
     @property
     def stays_whole(self) -> bool:

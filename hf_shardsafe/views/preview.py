@@ -84,9 +84,14 @@ def _reorders(step: Node) -> bool:
     return bool(step.label in _ORDERING_LABELS or step.shuffle or fixed_part(step) or skips_rows)
 
 
+def _makes_rows(step: Node) -> bool:
+    """Whether it is the step that turns a source's records into rows."""
+    return isinstance(step, Map) and not any(below.handles_rows for below in step.child.walk())
+
+
 def _in_stored_order(spec: DatasetSpec) -> DatasetSpec:
     """The first source and its decoder, and no other step."""
-    decoder = next(filter(decoder_of, spec.node.walk()), None)
+    decoder = next(filter(_makes_rows, spec.node.walk()), None)
     source = replace(sources_of(decoder or spec.node)[0], shuffle=None)
     return replace(spec, node=decoder.with_inputs(source) if decoder else source, split=UNSPLIT)
 

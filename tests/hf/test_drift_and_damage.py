@@ -37,7 +37,7 @@ def test_a_late_value_is_delivered_or_refused_but_never_cast(tmp_path, late):
     assert list(dataset.rename_column("json", "j").remove_columns("__url__"))[-1]["j"] == late
     assert list(dataset.cast_column("__key__", Value("int32")))[-1]["json"] == late
     other = datasets.Dataset.from_dict({"x": [1]}).to_iterable_dataset()
-    for encoded in (dataset.with_format("arrow"), concatenate_datasets([dataset, other])):
+    for encoded in (dataset.with_format("arrow"), concatenate_datasets([dataset, other]).with_format("arrow")):
         with pytest.raises(ShardSafeError, match=r"data\.tar, record '300', field 'json'.*features="):
             list(encoded)
     built = load(drifting(tmp_path, late), streaming=False)[300]["json"]

@@ -335,7 +335,8 @@ def test_combining_with_other_formats_and_columns(uneven, tmp_path):
     other = datasets.Dataset.from_dict({"cls": [7, 8, 9]}).to_iterable_dataset()
     assert numbers(interleave_datasets([ours, other], stopping_strategy="all_exhausted")) == [0, 7, 1, 8, 2, 9]
     assert sorted(numbers(concatenate_datasets([other, ours]).shuffle(seed=0))) == [0, 1, 2, 7, 8, 9]
-    beside = concatenate_datasets([ours, ours.rename_column("cls", "again")], axis=1)
+    with pytest.warns(UserWarning, match="axis=1.* gives a stock dataset"):
+        beside = concatenate_datasets([ours, ours.rename_column("cls", "again")], axis=1)
     assert list(beside) == [{"cls": n, "again": n} for n in range(3)]
     texts = load(shard_of(tmp_path, {"txt": MEMBERS["txt"]}, 1)).select_columns("txt")
     assert list(concatenate_datasets([ours.take(1), texts])) == [

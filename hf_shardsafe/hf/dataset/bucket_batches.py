@@ -11,7 +11,7 @@ from typing import Any
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.errors import ShardSafeError, printable
-from hf_shardsafe.hf.dataset.streaming import StreamingDataset, as_batches, spec_of
+from hf_shardsafe.hf.dataset.streaming import StreamingDataset, any_stream, as_batches, spec_of
 from hf_shardsafe.hf.transforms.call import name_place, place_of, presented
 from hf_shardsafe.hf.transforms.late_decoding import Needs, TakesLazyRows
 from hf_shardsafe.pipeline.bucket_batches import TRAITS, BucketBatches, Traits
@@ -43,7 +43,7 @@ def bucket_batches(
     with `batch_size=None`, the ranks take equal steps, and a job resumes on any topology.
 
     Args:
-        dataset: A streaming dataset of tar or TFRecord shards.
+        dataset: Any streaming dataset.
         key: A function of a row, or a column's name. All records in a batch have the same key.
         length: A function of a row, or a column's name. The records in a batch have about the same length.
         batch_size: The most records in a batch.
@@ -55,6 +55,7 @@ def bucket_batches(
         >>> by_shape = hf_shardsafe.bucket_batches(ds, key=lambda row: row["jpg"].size, batch_size=32)
         >>> by_tokens = hf_shardsafe.bucket_batches(ds, length=lambda row: len(row["npy"]), max_total=8192)
     """
+    dataset = any_stream(dataset, "bucket_batches")
     spec = spec_of(dataset, "bucket_batches")
     _check_combination(key, length, batch_size, max_total)
     if spec.output_format.is_table:

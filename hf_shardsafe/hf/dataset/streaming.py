@@ -17,6 +17,7 @@ from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf import combine
 from hf_shardsafe.hf.dataset.row_methods import Names, RowMethods, column_list
 from hf_shardsafe.hf.dataset.spec import DatasetSpec, seeded
+from hf_shardsafe.hf.stock_source import adopted
 from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.pipeline.batch import Batch, BatchByColumn
 from hf_shardsafe.pipeline.repeat import Repeat
@@ -40,6 +41,31 @@ def spec_of(dataset: Any, user: str) -> DatasetSpec:
             f"{user} needs a streaming dataset of tar or TFRecord shards, not {type(dataset).__name__}. {hint}"
         )
     return dataset._spec
+
+
+def from_stock(dataset: Any) -> StreamingDataset:
+    """Any `datasets.IterableDataset`, such as CSV files or a generator, with this package's methods and guarantees.
+
+    `hf_shardsafe.DataLoader`, `token_blocks` and combining do this themselves. Call it first so that later steps, such
+    as `take` or a mix, are ours as well.
+
+    Args:
+        dataset: Its shards are read by the stock code, each from its start. One of ours is returned as it is.
+
+    Example:
+        >>> table = datasets.load_dataset("csv", data_files="tables/*.csv", split="train", streaming=True)
+        >>> training = hf_shardsafe.from_stock(table).skip(1000).shuffle(seed=0)
+    """
+    return any_stream(dataset, "from_stock")
+
+
+def any_stream(dataset: Any, user: str) -> StreamingDataset:
+    """One of our datasets, or a stock streaming one made into ours. For anything else, a TypeError names `user`."""
+    if not isinstance(dataset, datasets.IterableDataset):
+        hint = "Pick one split of it." if isinstance(dataset, dict) else "Load it with streaming=True."
+        raise TypeError(f"{user} needs a streaming dataset, not {type(dataset).__name__}. {hint}")
+    ours: StreamingDataset = adopted(dataset, StreamingDataset)
+    return ours
 
 
 def as_batches(spec: DatasetSpec) -> DatasetSpec:
