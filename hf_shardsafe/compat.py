@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import datasets
+import fsspec
 from packaging.version import Version
 
 from hf_shardsafe.errors import ShardSafeError
@@ -54,6 +57,14 @@ _FormattingConfig = _find("iterable_dataset", "FormattingConfig")
 _ExamplesIterable = _find("iterable_dataset", "_BaseExamplesIterable")
 _StockWebDataset = _find("packaged_modules.webdataset.webdataset", "WebDataset")
 _GenerationError = _find("exceptions", "DatasetGenerationError")
+cast_array = _find("table", "cast_array_to_feature")
+ParquetConfig = _find("packaged_modules.parquet.parquet", "ParquetConfig")
+JsonConfig = _find("packaged_modules.json.json", "JsonConfig")
+_StockJson = _find("packaged_modules.json.json", "Json")
+#: The features of a log that the stock builder converts, in the versions that do.
+AGENT_TRACES = getattr(importlib.import_module(_StockJson.__module__), "AGENT_TRACES_FEATURES", object())
+#: The names of files that describe a dataset, and that patterns pass over.
+NOT_DATA = _find("data_files", "FILES_TO_IGNORE")
 _Key = getattr(datasets.builder, "Key", None)
 
 Json = getattr(datasets, "Json", None)
@@ -108,6 +119,25 @@ def normalized(features: Any) -> Any:
     """Features in today's spelling, as `load_dataset` passes them to a builder."""
     mend = getattr(datasets.features.features, "_fix_for_backward_compatible_features", None)
     return features if features is None or mend is None else mend(features)
+
+
+def features_of_json_lines(data: bytes) -> Any:
+    """The features that the stock builder infers from these lines. None if it cannot read them."""
+    verbosity = (logger := logging.getLogger(_StockJson.__module__)).level
+    path = f"memory://hf_shardsafe-{uuid.uuid4().hex}.jsonl"
+    memory = fsspec.filesystem("memory")
+    memory.pipe_file(path, data)
+    logger.setLevel(logging.CRITICAL)
+    try:
+        dataset = _StockJson(data_files=DataFilesDict(train=DataFilesList([path], [()]))).as_streaming_dataset("train")
+        if dataset.features is not None:
+            return AGENT_TRACES if dataset.features == AGENT_TRACES else dataset.features
+        return datasets.Features.from_arrow_schema(next(iter(dataset.with_format("arrow"))).schema)
+    except Exception:
+        return None
+    finally:
+        logger.setLevel(verbosity)
+        memory.rm_file(path)
 
 
 def table_key(shard: int, batch: int) -> Any:

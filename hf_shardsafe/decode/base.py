@@ -125,7 +125,7 @@ class Decode(RowOp):
         waiting: deque[Future[Row] | CorruptRecord] = deque()
         try:
             for record in records:
-                corrupt = isinstance(record, CorruptRecord)
+                corrupt = record is None or isinstance(record, CorruptRecord)
                 waiting.append(record if corrupt else pool.submit(_decoded_ahead, next(makers), record))
                 if len(waiting) == self.threads:
                     yield waiting.popleft()
@@ -139,6 +139,9 @@ class Decode(RowOp):
 
     def _skipping(self, context: Context, make: Callable[[Any], Row], items: Iterator[Any]) -> Iterator[Row | None]:
         for item in items:
+            if item is None:  # lost with a damaged stretch, which another item reports
+                yield None
+                continue
             try:
                 if isinstance(item, CorruptRecord):
                     raise item.error

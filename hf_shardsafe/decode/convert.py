@@ -6,6 +6,7 @@ For example, `.cls` is usually an integer, but as a string `007` stays "007", an
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import datasets
@@ -45,6 +46,24 @@ def converter(feature: Feature, codec: MediaCodec | None) -> Convert:
     if isinstance(compat.element_of(feature) or feature, compat.MEDIA):
         return lambda value: codec.decode_within(feature, fit(value))
     return _nested_converter(feature, fit, codec)
+
+
+def stored_decoder(feature: Feature, codec: MediaCodec | None) -> Convert | None:
+    """Decodes a value that Arrow has stored under this feature. None if it needs no decoding.
+
+    Without `codec`, media stays encoded.
+    """
+    if codec is None:
+        feature = compat.visit_features(feature, _left_encoded)
+    if not compat.require_decoding(feature):
+        return None
+    if codec and isinstance(compat.element_of(feature) or feature, compat.MEDIA):
+        return partial(codec.decode_within, feature)
+    return _nested_converter(feature, lambda value: value, codec or MediaCodec())
+
+
+def _left_encoded(feature: Feature) -> Feature | None:
+    return type(feature)(decode=False) if isinstance(feature, compat.MEDIA) else None
 
 
 def _nested_converter(feature: Feature, fit: Convert, codec: MediaCodec) -> Convert:

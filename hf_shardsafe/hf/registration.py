@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any
 
 import datasets
 
 from hf_shardsafe import compat
+from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf import combine, routing
 from hf_shardsafe.hf.builder.base import ROWS_VERSION
+from hf_shardsafe.hf.builder.data_files import LeftToStock
+from hf_shardsafe.hf.builder.options import ShardConfig
 from hf_shardsafe.hf.builder.selection import format_of as builder_for
 from hf_shardsafe.hf.routing import BUILDERS
 
@@ -28,6 +31,9 @@ class _Patch:
     is_active: bool = True
 
 
+_OUR_OPTIONS = {option.name for option in fields(ShardConfig)} - {
+    option.name for option in fields(compat.ParquetConfig)
+}
 _patches: dict[str, _Patch] = {}
 _replaced_builders: dict[str, tuple[str, str] | None] = {}
 
@@ -114,8 +120,10 @@ def load_dataset(
 ) -> Any:
     """Call `register()`, and then `datasets.load_dataset`. docs/options.md has each option in full.
 
+    With `streaming=True`, it also reads Parquet and JSON Lines files, which `register()` leaves to `datasets`.
+
     Args:
-        path: "webdataset", "tfrecord", a folder, or the id of a Hub repo.
+        path: "webdataset", "tfrecord", "parquet", "json", a folder, or the id of a Hub repo.
         name: The configuration, if the dataset card has several.
         data_dir: A folder within `path` to take the files from.
         data_files: Paths, URLs, globs or brace ranges: one, a list, or a dict of them by split. It may be empty,
@@ -129,6 +137,7 @@ def load_dataset(
             - `index`: "auto", "build", "off", or the path or URL of an index.
             - `on_error`, `max_error_rate`: "raise" at damage, or "skip" up to a share of the records.
             - `columns`: the fields to read.
+            - `filters`: the rows of Parquet files to keep, as in `datasets`.
             - `decode_size`: decode JPEGs at a smaller scale that leaves both sides at least this long.
             - `key_split`: end a tar member's key at the "first" or the "last" dot of its file name.
             - `parse`: False gives TFRecord records as bytes.
@@ -147,7 +156,28 @@ def load_dataset(
     """
     register()
     path = os.fspath(path)
-    may_be_ours = path in BUILDERS or path not in compat.PACKAGED_MODULES
+    if options.get("streaming"):
+        try:
+            with routing.streaming_data_files():
+                return _load(path, [*BUILDERS, *routing.DATA_FILE_BUILDERS], name, data_dir, data_files, args, options)
+        except LeftToStock as reason:
+            if ours := [option for option in options if option in _OUR_OPTIONS]:
+                cause = f"{reason}, so datasets itself would have to read these files, and it lacks {ours[0]}=."
+                raise ShardSafeError(f"{cause} Leave that out.") from None
+            warn(f"{reason}, so datasets itself reads these files. To say that you mean this, call its load_dataset.")
+    return _load(path, BUILDERS, name, data_dir, data_files, args, options)
+
+
+def _load(
+    path: str,
+    builders: Collection[str],
+    name: str | None,
+    data_dir: str | None,
+    data_files: Any,
+    args: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    may_be_ours = path in builders or path not in compat.PACKAGED_MODULES
     if may_be_ours and isinstance(data_files, list | tuple | dict) and not data_files:
         data_files = {"train": []}  # datasets refuses an empty list before any hook is called
     return datasets.load_dataset(path, name, data_dir, data_files, *args, **options)

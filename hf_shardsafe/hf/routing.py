@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from hf_shardsafe import compat
 from hf_shardsafe.errors import warn
 from hf_shardsafe.hf.builder.base import ShardBuilder
+from hf_shardsafe.hf.builder.json_lines import JsonLinesBuilder
+from hf_shardsafe.hf.builder.parquet import Parquet
 from hf_shardsafe.hf.builder.selection import format_of, is_zip, some_of
 from hf_shardsafe.hf.builder.tfrecord import TFRecord
 from hf_shardsafe.hf.builder.webdataset import WebDataset
@@ -22,12 +25,25 @@ from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import expand
 
 BUILDERS: dict[str, type[ShardBuilder]] = {"webdataset": WebDataset, "tfrecord": TFRecord}
+#: These stand in for the stock builders only within `streaming_data_files`, since other libraries load such files too.
+DATA_FILE_BUILDERS: dict[str, type[Parquet | JsonLinesBuilder]] = {"parquet": Parquet, "json": JsonLinesBuilder}
 
 #: A function of `datasets`, whose arguments differ between its versions.
 Stock = Callable[..., Any]
 
 _OUR_SYNTAX = re.compile(r"\{|::|^pipe:")
 _inferring = ContextVar("inferring", default=False)
+_streams_data_files = ContextVar("streams data files", default=False)
+
+
+@contextmanager
+def streaming_data_files() -> Iterator[None]:
+    """Within this, `datasets.load_dataset` gives Parquet and JSON files to our builders."""
+    flag = _streams_data_files.set(True)
+    try:
+        yield
+    finally:
+        _streams_data_files.reset(flag)
 
 
 class Extensions(list[str]):
@@ -90,11 +106,12 @@ def _shards_win(
 def find_module(stock: Stock, path: str, *args: Any, **options: Any) -> Any:
     """Choose the builder for `load_dataset(path)`. For any but ours, the result is stock's."""
     files = options.get("data_files")
-    if path in BUILDERS and files is not None:  # the builder lists them, with no request for each
+    lists_its_files = path in BUILDERS or (path in DATA_FILE_BUILDERS and _streams_data_files.get())
+    if lists_its_files and files is not None:  # with no request for each
         settings = {"dataset_name": path, "base_path": os.fspath(options.get("data_dir") or "")}
-        module = compat.DatasetModule(*compat.PACKAGED_MODULES[path], settings)
+        module = _taken_over(compat.DatasetModule(*compat.PACKAGED_MODULES[path], settings))
     elif path in compat.PACKAGED_MODULES:
-        module = stock(path, *args, **options)
+        module = _taken_over(stock(path, *args, **options))
     else:
         module = _for_folder(lambda files: _inferred(stock, path, *args, **{**options, "data_files": files}), files)
     if _is_ours(module):
@@ -107,9 +124,19 @@ def find_module(stock: Stock, path: str, *args: Any, **options: Any) -> Any:
 def _inferred(stock: Stock, *args: Any, **options: Any) -> Any:
     flag = _inferring.set(True)
     try:
-        return stock(*args, **options)
+        return _taken_over(stock(*args, **options))
     finally:
         _inferring.reset(flag)
+
+
+def _taken_over(module: Any) -> Any:
+    """Within `streaming_data_files`, our builder in place of the stock one of Parquet or JSON files."""
+    for name, builder in DATA_FILE_BUILDERS.items() if _streams_data_files.get() else ():
+        if module.module_path == compat.PACKAGED_MODULES[name][0]:
+            module.module_path = builder.__module__
+            if configs := (parameters := module.builder_configs_parameters).builder_configs:
+                parameters.builder_configs = [builder.BUILDER_CONFIG_CLASS.like(config) for config in configs]
+    return module
 
 
 def _for_folder(find: Callable[[Any], Any], files: Any) -> Any:
@@ -139,4 +166,4 @@ def _expanded(patterns: Sequence[object]) -> list[str]:
 
 
 def _is_ours(module: Any) -> bool:
-    return module.module_path in [builder.__module__ for builder in BUILDERS.values()]
+    return module.module_path in [builder.__module__ for builder in (*BUILDERS.values(), *DATA_FILE_BUILDERS.values())]

@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+#: A count, or any other value that JSON holds.
+T = TypeVar("T")
 
 _FILES_PER_TASK = 64
 
@@ -32,8 +35,8 @@ def offer(exchange: SharedScan, name: str, work: Callable[[], bytes]) -> None:
 
 
 def shared_counts(
-    exchange: SharedScan, name: str, numbers: Sequence[int], read: Callable[[Sequence[int]], Iterable[int]]
-) -> dict[int, int]:
+    exchange: SharedScan, name: str, numbers: Sequence[int], read: Callable[[Sequence[int]], Iterable[T]]
+) -> dict[int, T]:
     """The counts of these shards, each read by one rank. Those that a rank failed to publish are left out."""
     tasks = {f"{name}-{at}": numbers[at : at + _FILES_PER_TASK] for at in range(0, len(numbers), _FILES_PER_TASK)}
 
@@ -42,7 +45,7 @@ def shared_counts(
 
     for task, some in tasks.items():
         offer(exchange, task, partial(packed, some))
-    counts: dict[int, int] = {}
+    counts: dict[int, T] = {}
     for task, some in tasks.items():
         counts.update(zip(some, json.loads(exchange.collect(task) or b"[]"), strict=False))
     return counts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hf_shardsafe.index.discovery import Level
@@ -91,6 +91,10 @@ class Source(Node, ABC):
         """Find out what each worker would otherwise find out for itself. With `exchange`, the ranks share the work."""
 
     # Shortcuts that a source may offer.
+
+    def reading_only(self, wanted: Callable[[str], bool] | None, deferred: Callable[[str], bool] | None) -> Source:
+        """Itself, free to leave out fields that are not `wanted`, and to fetch `deferred` ones late."""
+        return self
 
     def read_shuffled(
         self, context: Context, order: LocalOrder, start: int, stop: int, seekable: bool

@@ -63,6 +63,15 @@ def cut_blocks(counts: Integers, seekable: NDArray[np.bool_], length: int) -> Ru
     return Runs(np.cumsum(lengths) - lengths, lengths)
 
 
+def join_blocks(counts: Integers, runs: Integers, length: int) -> Runs:
+    """Join neighbouring runs of a shard into blocks of about `length`. A longer run stays whole."""
+    starts, ends = np.cumsum(runs) - runs, np.cumsum(counts)
+    shard_starts = (ends - counts)[ends.searchsorted(starts, "right")]
+    within = starts - shard_starts
+    firsts = starts[(within == 0) | (np.diff(within // length, prepend=0) != 0)]
+    return Runs(firsts, np.diff(firsts, append=counts.sum()))
+
+
 def even_blocks(records: int, ranks: int) -> Runs:
     """Blocks for a dataset whose indexes are not the records of shards, such as a batched one."""
     length = block_length(records, 1, records * _TYPICAL_ROW_BYTES, ranks)

@@ -15,7 +15,7 @@ from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, Runs, Span
-from hf_shardsafe.plan.shuffle import block_length, cut_blocks
+from hf_shardsafe.plan.shuffle import block_length, cut_blocks, join_blocks
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
 
@@ -35,9 +35,15 @@ class Layout(NamedTuple):
     counts: Integers
     seekable: NDArray[np.bool_]
     seekable_bytes: int
+    #: Where shards can be entered only at some records, such as Parquet's row groups: the lengths of the runs between
+    #: those, shard after shard. `seekable_bytes` is then the size of all shards.
+    runs: Integers | None = None
 
     def blocks(self, ranks: int) -> tuple[Runs, bool]:
         """What a shuffle moves, and whether every shard can seek."""
+        if self.runs is not None:
+            length = block_length(int(self.counts.sum()), len(self.counts), self.seekable_bytes, ranks)
+            return join_blocks(self.counts, self.runs, length), False
         records = int(self.counts[self.seekable].sum())
         length = block_length(records, len(self.counts), self.seekable_bytes, ranks)
         return cut_blocks(self.counts, self.seekable, length), bool(self.seekable.all())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
@@ -74,6 +74,11 @@ class ShardFiles(Source):
         stated = {} if known.stats else {number: count for number, (count, _) in known.counts.items()}
         indexed = sorted(known.entries) if known.level == "counts" else []
         return f"{known.level} {digest(sorted(stated.items()), indexed)[:6]}"
+
+    def reading_only(self, wanted: Callable[[str], bool] | None, deferred: Callable[[str], bool] | None) -> Source:
+        if (self.parsing.wanted, self.parsing.deferred) == (wanted, deferred):
+            return self
+        return replace(self, parsing=replace(self.parsing, wanted=wanted, deferred=deferred))
 
     def share_counts(self, session: Session, exchange: SharedScan | None) -> None:
         if self.level == "counts":

@@ -120,7 +120,9 @@ class Lister:
         """
         urls = []
         for given in patterns:
-            for pattern in expand(os.fspath(given), self._storage.limits):
+            given = os.fspath(given)
+            has_braces_in_its_name = "{" in given and os.path.exists(_absolute(given, base))
+            for pattern in [given] if has_braces_in_its_name else expand(given, self._storage.limits):
                 url = as_hub_url(_absolute(pattern, base), self._storage)
                 urls += self._glob(url) if is_pattern(url) and not os.path.isfile(url) else [url]
         return self.describe(urls)

@@ -97,7 +97,8 @@ def test_other_formats_behave_as_before(tmp_path):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"cls": 1}))
     (tmp_path / "extra.tgz").write_bytes(b"")
     with pytest.warns(ShardSafeWarning, match="extra.tgz"):
-        dataset = hf_shardsafe.load_dataset(str(tmp_path), split="train", streaming=True)
+        hf_shardsafe.register()
+        dataset = datasets.load_dataset(str(tmp_path), split="train", streaming=True)
     assert (type(dataset), numbers(dataset), by_rank(dataset, 2)) == (datasets.IterableDataset, [1, 1], [[1], [1]])
     card(tmp_path, files="'*'")
     with pytest.warns(ShardSafeWarning, match="extra.tgz"):

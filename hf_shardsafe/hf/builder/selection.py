@@ -69,7 +69,7 @@ def _is_manifest(url: str) -> bool:
     return is_sidecar(_COMPRESSION.sub("", split_folder(url)[1]))
 
 
-def _is_never_a_shard(url: str) -> bool:
+def is_never_a_shard(url: str) -> bool:
     name = _COMPRESSION.sub("", split_folder(url)[1])
     is_media = name.rpartition(".")[2].lower() in compat.MEDIA_BY_EXTENSION
     return is_media or is_sidecar(name) or bool(_OTHER_FILES.search(name))
@@ -99,7 +99,7 @@ class Selection:
         """The user chose these, so a file is a shard whatever its name, unless that says it is something else."""
         if any(self._is_named(file.url) for file in files):
             self._leave_out([file.url for file in files if is_zip(file.url)], "zip archives are not read")
-            return [file for file in files if not (is_zip(file.url) or _is_never_a_shard(file.url))]
+            return [file for file in files if not (is_zip(file.url) or is_never_a_shard(file.url))]
         shards = [file for file in files if not _is_manifest(file.url)]
         if files and not shards:
             raise MissingFileError(
@@ -127,7 +127,7 @@ class Selection:
         listed = {url for urls in splits.values() for url in urls}
         for folder in sorted({split_folder(url)[0] for url in listed if self._is_named(url)}):
             urls = (f"{folder}/{name}" for name in self._file_names(folder) if not name.startswith("."))
-            unlisted = [url for url in urls if url not in listed and not _is_never_a_shard(url)]
+            unlisted = [url for url in urls if url not in listed and not is_never_a_shard(url)]
             named = [url for url in unlisted if format_of(url)]
             self._leave_out(named, "other files are named for a split, such as train or test, and these are not")
             unnamed = [url for url in unlisted if not format_of(url) and self._may_be_a_shard(url)]
@@ -139,14 +139,14 @@ class Selection:
 
     def _among_others(self, urls: Sequence[str]) -> list[Shard]:
         # x.tar.md is a part if it follows x.tar.mc, which is only known once the parts are joined.
-        files = self.lister.describe([url for url in urls if parse_part(url) or not _is_never_a_shard(url)])
+        files = self.lister.describe([url for url in urls if parse_part(url) or not is_never_a_shard(url)])
         shards, doubtful, zips = [], [], []
         for file in files:
             if self._is_named(file.url):
                 shards.append(file)
             elif is_zip(file.url):
                 zips.append(file.url)
-            elif _is_never_a_shard(file.url):
+            elif is_never_a_shard(file.url):
                 continue
             elif _ARCHIVE_IN_NAME.search(file.name):  # such as x.tar.v2, which stock reads
                 if not _COPIES.search(file.name) and self._has_format(file.url):

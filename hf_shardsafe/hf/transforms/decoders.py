@@ -12,7 +12,7 @@ from hf_shardsafe.decode.media import MediaCodec
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node, with_work, work_of
-from hf_shardsafe.sources.shard_files import ShardFiles
+from hf_shardsafe.pipeline.source import Source
 
 Target = Literal["python", "tensors", "arrow"]
 
@@ -54,9 +54,7 @@ def with_decoder(node: Node, decoder: Decode, deferred: Callable[[str], bool] | 
     wanted = decoder.wanted()
 
     def reading_less(source: Node) -> Node:
-        if not isinstance(source, ShardFiles) or (source.parsing.wanted, source.parsing.deferred) == (wanted, deferred):
-            return source
-        return replace(source, parsing=replace(source.parsing, wanted=wanted, deferred=deferred))
+        return source.reading_only(wanted, deferred) if isinstance(source, Source) else source
 
     return with_work(node, decoder).with_inputs(*(child.map_tree(reading_less) for child in node.inputs))
 

@@ -1,0 +1,157 @@
+"""A line of JSON as a row."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import date, datetime, timezone
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+import orjson
+
+from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Convert, Feature, Row
+from hf_shardsafe.decode.base import RowMaker
+from hf_shardsafe.decode.inference import Shape, shape_of
+from hf_shardsafe.decode.members import json_decoder
+from hf_shardsafe.decode.named_values import DecodeNamedValues
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.deferred import Deferred
+from hf_shardsafe.limits import Limits
+
+_SHOWN_BYTES = 60
+
+
+def object_in(line: bytes | Deferred, limits: Limits) -> Row:
+    """The JSON object that a line holds. Raises ShardError, with the cause alone, if it holds anything else."""
+    line = line.read() if isinstance(line, Deferred) else line
+    try:
+        value = json_decoder(limits)(line)
+    except UnicodeDecodeError as error:
+        cause = f"it is not UTF-8 (byte {line[error.start : error.start + 1]!r} at column {error.start + 1})"
+        raise ShardError(f"{cause}. Save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        cut = "" if line.endswith(b"\n") else " The file ends here, so it may be truncated."
+        cause = f"it is not JSON ({error.msg}, column {error.pos + 1}): {line.strip()[:_SHOWN_BYTES]!r}"
+        raise ShardError(f"{cause}.{cut} Mend the line") from None
+    except ShardError as error:
+        raise ShardError(f"{error.cause} Or mend the line") from None
+    except (ValueError, RecursionError) as error:
+        raise ShardError(f"it cannot be read as JSON ({str(error)[:200]}). Mend the line") from None
+    if not isinstance(value, dict):
+        raise ShardError(f"it is not a JSON object: {line.strip()[:_SHOWN_BYTES]!r}. Mend the line")
+    return value
+
+
+@dataclass(frozen=True)
+class DecodeJson(DecodeNamedValues):
+    """Gives a column for each key of a line's object."""
+
+    #: Gives the number of a record's line, or None where finding it would take too long.
+    line_number: Callable[[Record], int | None] | None = field(default=None, repr=False, compare=False)
+
+    def place_of(self, record: Record) -> str:
+        number = self.line_number and self.line_number(record)
+        return f"line {number} (offset {record.offset})" if number else f"the line at offset {record.offset}"
+
+    def shapes(self, record: Record, fetched: set[str]) -> dict[str, Shape]:
+        try:
+            return {name: shape_of(value) for name, value in object_in(record.payloads[0], self.limits).items()}
+        except ShardError:  # whoever reads this record reports it
+            return {}
+
+    def values_reader(self) -> RowMaker:
+        template, loads = dict.fromkeys(self.features), orjson.loads
+        width = len(template)
+
+        def values(record: Record) -> Row:
+            try:
+                row: Row = template | loads(record.payloads[0])
+            except (ValueError, TypeError):  # such as NaN, which only the standard library reads
+                row = template | self._unusual(record)
+            if len(row) > width:
+                self.handle_late_columns(row, record)
+            return row
+
+        return values
+
+    def _unusual(self, record: Record) -> Row:
+        try:
+            return object_in(record.payloads[0], self.limits)
+        except ShardError as error:
+            raise self.damage_in(record, f'{error.cause}, or pass on_error="skip".') from None
+
+    def finisher(self, column: str) -> Convert | None:
+        typed, declared = _typer(self.features[column]), super().finisher(column)
+        if typed and declared:
+            return lambda value: declared(typed(value))
+        return typed or declared
+
+
+def _typer(feature: Feature) -> Convert | None:
+    """Gives a JSON value the types of its feature, as Arrow would. A value that does not fit stays as it is.
+
+    So 1 among floats is 1.0, and an object has all of its feature's keys. None if there is nothing to do.
+    """
+    if isinstance(feature, dict):
+        members = {name: typer for name, member in feature.items() if (typer := _typer(member))}
+        return partial(_as_object, dict.fromkeys(feature), members)
+    if (element := compat.element_of(feature)) is not None:
+        item = _typer(element)
+        return item and partial(_as_list, item)
+    dtype = feature.dtype if isinstance(feature, datasets.Value) else ""
+    if dtype.startswith("timestamp"):
+        return partial(_as_time, has_zone="tz=" in dtype)
+    return _SCALAR_TYPERS.get(dtype)
+
+
+def _as_object(template: Row, members: dict[str, Convert], value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    value = template | value
+    for name, typer in members.items():
+        value[name] = typer(value[name])
+    return value
+
+
+def _as_list(item: Convert, value: Any) -> Any:
+    if type(value) is not list or (item is _as_float and int not in map(type, value)):
+        return value
+    return list(map(item, value))
+
+
+def _as_float(value: Any) -> Any:
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value
+
+
+def _as_float32(value: Any) -> Any:
+    return float(np.float32(value)) if type(value) in (int, float) and abs(value) < 3e38 else value
+
+
+def _as_time(value: Any, *, has_zone: bool) -> Any:
+    try:
+        time = datetime.fromisoformat(value.replace("Z", "+00:00"))
+        time = time.astimezone(timezone.utc) if time.tzinfo else time
+    except (ValueError, AttributeError, OverflowError):
+        return value
+    return time.replace(tzinfo=timezone.utc if has_zone else None)
+
+
+def _as_date(value: Any) -> Any:
+    try:
+        return date.fromisoformat(value)
+    except (ValueError, TypeError):
+        return value
+
+
+_SCALAR_TYPERS: dict[str, Convert] = {
+    "float64": _as_float,
+    "float32": _as_float32,
+    "date32": _as_date,
+    "date64": _as_date,
+}

@@ -1,0 +1,96 @@
+"""The builder behind `hf_shardsafe.load_dataset("parquet", ..., streaming=True)`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+
+from hf_shardsafe import compat
+from hf_shardsafe.decode.base import Decode
+from hf_shardsafe.decode.parquet_rows import CastColumns, DecodeParquet
+from hf_shardsafe.errors import ShardError, ShardSafeError, printable
+from hf_shardsafe.hf.builder import streaming
+from hf_shardsafe.hf.builder.data_files import DataFileConfig, DataFileSelection, without_stock_options
+from hf_shardsafe.hf.builder.selection import ChoosesShards
+from hf_shardsafe.pipeline.map import mapped
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.sources.parquet.filters import Condition, matching
+from hf_shardsafe.sources.parquet.footers import Footer, Footers, read_footer
+from hf_shardsafe.sources.parquet.source import ParquetFiles
+from hf_shardsafe.sources.parquet.spans import ReadOptions
+from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard
+
+FILE_NAMES = re.compile(r"\.(parquet|geoparquet|gpq|parq|pq)$", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class ParquetConfig(DataFileConfig):
+    filters: Any = None
+
+
+class Parquet(streaming.StreamingBuilder):
+    BUILDER_CONFIG_CLASS = ParquetConfig
+
+    def __init__(self, cache_dir: str | None = None, **options: Any) -> None:
+        super().__init__(cache_dir, **without_stock_options(options, compat.ParquetConfig, ParquetConfig))
+        self._firsts: dict[tuple[Shard, ...], Footer | None] = {}
+        self._cast = CastColumns(datasets.Features(), declared=False)
+
+    def selection(self) -> ChoosesShards:
+        return DataFileSelection(FILE_NAMES, self._lister)
+
+    def _first_footer(self, shards: Sequence[Shard]) -> Footer | None:
+        """Damage is left for the reader that owns it to report, unless there is nothing else to go by."""
+        listed, errors = tuple(shards), []
+        with Session() as session:
+            for shard in () if listed in self._firsts else listed:
+                try:
+                    self._firsts[listed] = read_footer(session, self.storage, shard)
+                    break
+                except ShardError as error:
+                    errors.append(error)
+        if errors and listed not in self._firsts:
+            raise errors[0]
+        return self._firsts.get(listed)
+
+    def settled(self, splits: streaming.Splits) -> Decode:
+        first = next(filter(None, map(self._first_footer, splits.values())), None)
+        inferred = datasets.Features.from_arrow_schema(first.schema) if first else datasets.Features()
+        given, card, columns = self._given_features, self._card_features, self.config.columns
+        features = given or card or inferred
+        if columns is not None and features:
+            if missing := [column for column in columns if column not in features]:
+                raise ShardSafeError(printable(f"columns= names {missing}, but the columns are {list(features)}."))
+            features = datasets.Features({name: features[name] for name in features if name in columns})
+        card_differs = bool(card) and card != inferred
+        self._cast = CastColumns(features, declared=bool(given) or card_differs)
+        decode = DecodeParquet(features=features, stored=features, **self.decoder_settings())
+        if given or columns is not None:
+            return replace(decode, selection="chosen")
+        return replace(decode, selection="card") if card_differs else decode
+
+    def node(self, shards: Sequence[Shard], decode: Decode) -> Node:
+        filters, first = self.config.filters, self._first_footer(shards)
+        condition = None if filters is None else Condition.of(filters)
+        if condition and first:
+            condition.columns(first)  # so that a wrong name is refused at once
+        options = ReadOptions(self._cast, decode.wanted(), condition, decode.skips)
+        source = ParquetFiles(Footers(shards, self.storage, decode.skips), options, *_row_sizes(first))
+        return mapped(matching(source) if condition else source, decode)
+
+
+def _row_sizes(footer: Footer | None) -> tuple[int, dict[str, int]]:
+    """The stored size of a file's average row, and each column's size in a row of its first group once it is read."""
+    if footer is None or not footer.rows:
+        return 0, {}
+    group = footer.metadata.row_group(footer.group_rows.index(max(footer.group_rows)))
+    sizes: Counter[str] = Counter()
+    for leaf, column in enumerate(footer.columns_of_leaves):
+        sizes[column] += group.column(leaf).total_uncompressed_size // group.num_rows
+    return max((footer.shard.size or 0) // footer.rows, 1), dict(sizes)

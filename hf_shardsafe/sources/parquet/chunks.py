@@ -1,0 +1,191 @@
+"""The bytes of the column chunks that a read needs, fetched through our storage and given to pyarrow as a file."""
+
+from __future__ import annotations
+
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from hf_shardsafe.errors import ShardError
+from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.prefetch import Task, run_ahead
+from hf_shardsafe.sources.parquet.footers import Footer
+from hf_shardsafe.storage.prefetch import ReadAhead
+from hf_shardsafe.storage.shard import StorageConfig
+
+#: A chunk up to this size is fetched whole, even for a part of its rows.
+_SMALL_CHUNK_BYTES = 128 << 10
+_CLOSE_BYTES = 1 << 10  # a gap that is cheaper to fetch than to make another request for
+_FIRST_REQUEST_BYTES = 1 << 20
+_LONGEST_REQUEST_BYTES = 8 << 20
+_SHORTEST_REQUEST_BYTES = 64 << 10
+_GROUPS_TOGETHER = 32
+
+
+class Chunk(NamedTuple):
+    """Where the values of one leaf column of one row group lie, and their size without compression."""
+
+    leaf: int
+    start: int
+    stop: int
+    plain_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class GroupRead(NamedTuple):
+    """Rows `first` to `stop` of a row group that has `rows`, and the chunks that hold their wanted columns."""
+
+    group: int
+    first: int
+    stop: int
+    rows: int
+    chunks: list[Chunk]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.first == self.rows
+
+
+def chunks_of(footer: Footer, group: int, leaves: Sequence[int]) -> list[Chunk]:
+    row_group, chunks = footer.metadata.row_group(group), []
+    for leaf in leaves:
+        column = row_group.column(leaf)
+        start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
+        chunks.append(Chunk(leaf, start, start + column.total_compressed_size, column.total_uncompressed_size))
+    return chunks
+
+
+class Extent(NamedTuple):
+    """Serves the file's bytes from `start` on. `read` takes an offset in the file and a size."""
+
+    start: int
+    read: Callable[[int, int], bytes]
+
+
+class ChunkFile(io.RawIOBase):
+    """A Parquet file to pyarrow, of which only the current `extents` can be read."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
+        self._extents: list[Extent] = []
+        #: What a read raised. pyarrow turns that into an error of its own, which would pass for damage.
+        self.failure: BaseException | None = None
+
+    def serve(self, extents: Iterable[Extent]) -> None:
+        self._extents = sorted(extents, key=lambda extent: extent.start)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        place = bisect_right(self._extents, self._position, key=lambda extent: extent.start)
+        try:
+            data = self._extents[place - 1].read(self._position, size) if place else b""
+        except BaseException as error:
+            self.failure = error
+            raise
+        self._position += len(data)
+        return data
+
+
+def _sliced(start: int, data: bytes, offset: int, size: int) -> bytes:
+    return data[offset - start : offset - start + size]
+
+
+def _joined(chunks: Iterable[Chunk]) -> list[tuple[int, int]]:
+    ranges: list[tuple[int, int]] = []
+    for _, start, stop, _ in sorted(chunks, key=lambda chunk: chunk.start):
+        if ranges and start - ranges[-1][1] <= _CLOSE_BYTES:
+            ranges[-1] = ranges[-1][0], max(stop, ranges[-1][1])
+        elif start < stop:
+            ranges.append((start, stop))
+    return ranges
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """Provides the bytes of one file's row groups, in turn, with at most `room` of them in memory.
+
+    Small row groups are fetched ahead, several in a request. A large one is streamed, each column on its own.
+    """
+
+    context: Context
+    storage: StorageConfig
+    footer: Footer
+    room: int
+
+    def extents(self, reads: Iterable[GroupRead]) -> Iterator[tuple[GroupRead, list[Extent]]]:
+        """Each read with its bytes, which are good until the next one is taken."""
+        if self.footer.shard.is_local:
+            with closing(self.context.session.open(self.footer.shard, self.storage)) as file:
+                for read in reads:
+                    file.check()
+                    yield read, [Extent(chunk.start, file.read) for chunk in read.chunks]
+            return
+        pool = self.context.session.pool("row groups")
+        for some, fetched in run_ahead(pool, map(self._task, self._together(reads)), self._longest * 3):
+            for read in some:
+                with ExitStack() as cleanup:
+                    streams = [self._streamed(read, chunk, cleanup) for chunk in self._large_chunks(read)]
+                    yield read, [*fetched, *streams]
+
+    @property
+    def _longest(self) -> int:
+        expected = self.context.expected_bytes or _LONGEST_REQUEST_BYTES
+        return max(min(self.room // 5, _LONGEST_REQUEST_BYTES, expected), _SHORTEST_REQUEST_BYTES)
+
+    def _large_chunks(self, read: GroupRead) -> list[Chunk]:
+        if read.is_whole and sum(chunk.size for chunk in read.chunks) <= self._longest:
+            return []
+        return [chunk for chunk in read.chunks if chunk.size > _SMALL_CHUNK_BYTES]
+
+    def _together(self, reads: Iterable[GroupRead]) -> Iterator[list[GroupRead]]:
+        """Runs of row groups that are fetched at once. They grow, so that the first rows come soon."""
+        some: list[GroupRead] = []
+        held, target, most = 0, min(_FIRST_REQUEST_BYTES, self._longest), 1
+        for read in reads:
+            size = sum(chunk.size for chunk in read.chunks)
+            if some and (held + size > target or len(some) >= most):
+                yield some
+                some, held = [], 0
+                target, most = min(2 * target, self._longest), min(4 * most, _GROUPS_TOGETHER)
+            some.append(read)
+            held += size
+        if some:
+            yield some
+
+    def _task(self, some: list[GroupRead]) -> Task[tuple[list[GroupRead], list[Extent]]]:
+        ranges = _joined(chunk for read in some for chunk in set(read.chunks).difference(self._large_chunks(read)))
+        session, shard = self.context.session, self.footer.shard
+
+        def fetch(span: tuple[int, int]) -> Extent:
+            return Extent(span[0], partial(_sliced, span[0], session.read(shard, self.storage, *span)))
+
+        def run() -> tuple[list[GroupRead], list[Extent]]:
+            if any(start < 0 or stop > (shard.size or 0) for start, stop in ranges):
+                raise ShardError("its footer places a column outside the file")
+            return some, list(session.each(fetch, ranges, parallel=len(ranges) > 1))
+
+        return Task(sum(stop - start for start, stop in ranges), run)
+
+    def _streamed(self, read: GroupRead, chunk: Chunk, cleanup: ExitStack) -> Extent:
+        share = self._longest * chunk.size // sum(other.size for other in read.chunks)
+        longest = max(share, _SHORTEST_REQUEST_BYTES)
+        read_ahead = ReadAhead(min(_FIRST_REQUEST_BYTES, longest), longest, 2)
+        likely_end = chunk.start + chunk.size * read.stop // read.rows
+        file = self.context.session.open(self.footer.shard, self.storage, read_ahead, likely_end)
+        return Extent(chunk.start, cleanup.enter_context(closing(file)).read)
