@@ -127,6 +127,24 @@ def test_an_epoch_of_another_length_ends_with_its_last_record_and_its_validation
     assert [epoch for epoch, _ in model.validated] == [0, 1]
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
+def test_a_rest_of_unknown_length_ends_with_its_last_record_and_its_validation(data, tmp_path, before, after):
+    def loader():
+        made = loader_of(data["long"], after)
+        made._epochs.steps_left = lambda: None
+        return made
+
+    options = {"max_epochs": 2, "validation": lambda: loader_of(data["short"], 4), "num_sanity_val_steps": 0}
+    saver, checkpoints = saving_at(["on_train_batch_end"], tmp_path)
+    fit(lambda: loader_of(data["long"], before), callbacks=[saver], **options)
+    saver, later = saving_at(["on_train_batch_end"], tmp_path / "later")
+    model = fit(loader, checkpoints[4 // before - 1], callbacks=[saver], accumulate_grad_batches=4, **options)
+    assert list(map(sorted, epochs_of(model))) == [list(range(10))] * 2
+    assert [epoch for epoch, _ in model.validated] == [0, 1]
+    for checkpoint in later[:3]:
+        assert list(map(sorted, epochs_of(fit(loader, checkpoint, **options)))) == [list(range(10))] * 2
+
+
 def test_short_epochs_get_a_new_order_or_go_on(data):
     whole = epochs_of(fit(lambda: loader_of(data["long"]), max_epochs=3))
     anew = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}

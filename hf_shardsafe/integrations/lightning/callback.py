@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -75,6 +75,7 @@ class _Hooks:
         self._saved: _Saved | None = None
         self._followers: list[Follower] = []
         self._takes_iterator = False
+        self._until_epoch_end = ExitStack()
         # Lightning's counts when the followers last moved: batches used, batches trained on, and optimizer steps.
         self._used = self._trained = self._global_step = 0
 
@@ -144,6 +145,10 @@ class _Hooks:
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._catch_up(trainer)
+        self._until_epoch_end.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._until_epoch_end.close()
 
     def _catch_up(self, trainer: Any) -> None:
         """Move the followers to Lightning's counts. Another callback may save a checkpoint before our hook has run."""
@@ -210,5 +215,19 @@ class _Hooks:
             loader.load_state_dict(state)
         for place, follower in enumerate(self._followers):
             follower.start_here(ran_out=place < len(saved.ran_out) and saved.ran_out[place])
-        left = [follower.steps_left(of=trainer.num_training_batches) for follower in self._followers]
-        loop.continue_epoch(trainer, max((steps for steps in left if steps is not None), default=None))
+        self._continue_epoch(trainer)
+
+    def _continue_epoch(self, trainer: Any) -> None:
+        """Make the resumed epoch end with its data, if one of our loaders is what gives the epoch its length."""
+        length = trainer.num_training_batches
+        left = [follower.steps_left() for follower in self._followers if follower.steps() == length]
+        known = [steps for steps in left if steps is not None and steps <= length]
+        loop.fetch_anew(trainer)
+        if not left:
+            return
+        if trainer.is_last_batch:
+            loop.set_steps_left(trainer, 0)
+        elif known == left:
+            loop.set_steps_left(trainer, max(known))
+        else:  # as after a change of the data or its filters
+            self._until_epoch_end.enter_context(loop.length_unknown(trainer))

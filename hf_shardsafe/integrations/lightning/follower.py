@@ -72,10 +72,12 @@ class Follower:
         with self._trail.looking_back(self.trained.bookmark):
             return self.loader.state_dict()
 
-    def steps_left(self, *, of: float) -> int | None:
-        """The steps left in Lightning's epoch, if this loader is what gives that epoch its length of `of` steps."""
-        if self._epochs.steps() != of:
-            return None
+    def steps(self) -> int | None:
+        """The batches of a whole epoch of this loader, or None if they are not known ahead."""
+        return self._epochs.steps()
+
+    def steps_left(self) -> int | None:
+        """The batches that it has left in Lightning's epoch, or None if they are not known ahead."""
         return 0 if self.trained.ran_out else self._epochs.steps_left()
 
     # Between two epochs.

@@ -6,6 +6,9 @@ between two of these, and a resume works out from their differences where to go 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import inf
 from typing import Any
 
 Checkpoint = dict[str, Any]
@@ -39,18 +42,37 @@ def begin_as_any_epoch(trainer: Any) -> None:
     trainer.fit_loop.on_iteration_done()
 
 
-def continue_epoch(trainer: Any, steps_left: int | None) -> None:
-    """Go on within an epoch, with loaders that were restored after Lightning had begun to iterate."""
+def fetch_anew(trainer: Any) -> None:
+    """Iterate over the loaders again, since they were restored after Lightning had begun to."""
     fetcher = trainer.fit_loop._data_fetcher
     if trainer.is_last_batch:  # only its validation or its closing hooks are left
         fetcher.reset()
         fetcher.done = True
     else:
         iter(fetcher)
-    if steps_left is not None:
-        # The epoch's last step, with its validation, is found by count. On other ranks, the rest takes other steps.
-        done = max(trainer.num_training_batches - steps_left, 0)
-        trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(done - batches_used_in_epoch(trainer))
+
+
+def set_steps_left(trainer: Any, steps_left: int) -> None:
+    """Move `batch_idx` so that the epoch's last step and its validation, which are found by count, come in time."""
+    done = trainer.num_training_batches - steps_left
+    trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(done - batches_used_in_epoch(trainer))
+
+
+@contextmanager
+def length_unknown(trainer: Any) -> Iterator[None]:
+    """Let the running epoch go on until its loaders run out, as Lightning does for loaders with no length."""
+    fit_loop, fetcher = trainer.fit_loop, trainer.fit_loop._data_fetcher
+    length, validation_interval = fit_loop.max_batches, trainer.val_check_batch
+    fit_loop.max_batches, fetcher.length = inf, None
+    if validation_interval == length and trainer.check_val_every_n_epoch:
+        trainer.val_check_batch = inf  # which means after the last batch
+    if hasattr(fetcher, "batches"):  # by holding a batch back, it knows which is the last
+        with suppress(StopIteration):
+            fetcher.batches.append(next(fetcher))
+    try:
+        yield
+    finally:
+        fit_loop.max_batches, trainer.val_check_batch = length, validation_interval
 
 
 # A checkpoint.
