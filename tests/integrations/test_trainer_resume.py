@@ -103,6 +103,23 @@ def test_the_epochs_are_finished_although_their_length_is_no_longer_known(counte
     assert after.args.max_steps == -1
 
 
+class WithUnknownRest(Seeking):
+    """Its loader has a length, but cannot tell how much of a resumed epoch is left."""
+
+    def get_train_dataloader(self):
+        loader = super().get_train_dataloader()
+        loader._epochs.steps_left = lambda: None
+        return loader
+
+
+@pytest.mark.parametrize(("step", "batch_size", "accumulation"), [(5, 1, 4), (15, 3, 1), (23, 7, 2)])
+def test_the_epochs_are_finished_although_their_rest_is_not_known(counted, tmp_path, step, batch_size, accumulation):
+    before = train(counted, tmp_path, num_train_epochs=2, save_steps=step).model.batches[:step]
+    options = {"batch_size": batch_size, "accumulation": accumulation, "trainer_class": WithUnknownRest}
+    after = train(counted, tmp_path, tmp_path / f"checkpoint-{step}", num_train_epochs=2, **options)
+    assert times_seen(before, after.model.batches) == {2: RECORDS}
+
+
 @pytest.mark.parametrize("event", ["on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_step_end"])
 @pytest.mark.parametrize("data", ["counted", "uncounted"])
 def test_a_checkpoint_within_a_step_leaves_its_batches_unread(request, tmp_path, data, event):

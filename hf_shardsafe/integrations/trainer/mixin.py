@@ -18,6 +18,7 @@ from hf_shardsafe.integrations.accelerate.loaders import is_dispatcher
 from hf_shardsafe.integrations.trainer.checkpoints import StepShape, has_position, read_checkpoint, save_position
 from hf_shardsafe.integrations.trainer.evaluation import ExactPass
 from hf_shardsafe.integrations.trainer.resuming import Resume, TrainingLoader
+from hf_shardsafe.loading.bookmarks import Bookmark
 
 if TYPE_CHECKING:
     _Trainer = Any  # what stands after the mixin in a subclass
@@ -26,10 +27,10 @@ else:
 
 
 class _StepStart(NamedTuple):
-    """The loader's state before the batches of the optimizer step that follows `global_step`."""
+    """The loader's position before the batches of the optimizer step that follows `global_step`."""
 
     global_step: int
-    loader_state: dict[str, Any]
+    bookmark: Bookmark
 
 
 class _Training:
@@ -169,7 +170,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not training or not training.loader:
             return super().get_batch_samples(*args, **options)
         is_new_step = not training.step_start or training.step_start.global_step != self.state.global_step
-        before = training.loader.state_dict() if is_new_step and self.args.should_save else None
+        before = None
+        if is_new_step and self.args.should_save:
+            before = training.loader.bookmark(for_long=self.args.gradient_accumulation_steps > 1)
         samples = super().get_batch_samples(*args, **options)
         if not samples[0]:
             self.control.should_epoch_stop = True  # without a length, Trainer would ask again `max_steps` times
@@ -203,7 +206,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if training and training.newest_loader and self.args.should_save:  # first, so no whole checkpoint lacks it
             step, start = self.state.global_step, training.step_start
             loader = training.loader or training.newest_loader
-            state = start.loader_state if start and start.global_step == step else loader.state_dict()
+            state = loader.state_at(start.bookmark) if start and start.global_step == step else loader.state_dict()
             save_position(Path(self._get_output_dir(trial=trial), f"checkpoint-{step}"), state, self._step_shape())
         super()._save_checkpoint(model, trial, *args, **options)
 

@@ -18,6 +18,7 @@ from hf_shardsafe.errors import warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.integrations.loader import DataLoader
 from hf_shardsafe.integrations.trainer.checkpoints import Checkpoint, StepShape
+from hf_shardsafe.loading.bookmarks import Bookmark
 
 
 class TrainingLoader(DataLoader):
@@ -45,6 +46,18 @@ class TrainingLoader(DataLoader):
     def steps_left(self) -> int | None:
         """The batches of the next iteration, if they are known ahead."""
         return self._epochs.steps_left()
+
+    def bookmark(self, *, for_long: bool) -> Bookmark:
+        """The present position, for `state_at`. `for_long` says that several batches may be fetched before that."""
+        bookmark = self._epochs.bookmark()
+        if for_long:
+            bookmark.progress.ranks()  # copies their positions from the store, which holds only the last few
+        return bookmark
+
+    def state_at(self, bookmark: Bookmark) -> dict[str, Any]:
+        """What `state_dict` would have returned when the bookmark was taken."""
+        with self._trail.looking_back(bookmark):
+            return self.state_dict()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self.latest_epoch == self.epoch:  # Trainer has ended its epoch before the data did
