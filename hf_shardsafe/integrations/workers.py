@@ -15,6 +15,7 @@ from torch.utils import data
 
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
+from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.integrations.hand_over import HandOver
 from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, WorkerReport, read_task
 from hf_shardsafe.pipeline.node import Node
@@ -80,6 +81,9 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
     def __init__(self, node: Node, output_format: OutputFormat, collate: Callable[[list[Row]], object], task: Task):
         self.node, self._output_format, self._collate, self._task = node, output_format, collate, task
         self._task_file: str | None = None
+
+    def __getstate__(self) -> object:
+        return with_functions(self.__dict__)
 
     def make_reusable(self) -> None:
         descriptor, self._task_file = tempfile.mkstemp(prefix="hf_shardsafe-task-")
