@@ -42,14 +42,14 @@ def _check_resume(loader: Any) -> None:
 
 
 def _mend_gathering(loader: Any, dataset: Reader) -> None:
-    from hf_shardsafe.integrations.accelerate import padding
+    from hf_shardsafe.integrations.accelerate import gathering
     from hf_shardsafe.integrations.trainer.evaluation import UnevenPass
 
     if (rows := dataset.row_counts()) is None:
         return
-    padding.keep_all_rows(loader)
+    gathering.keep_all_rows(loader)
     trainer, shares = callers.trainer_loop().evaluating, dataset.accelerate_shares()
     if trainer and shares and (rows.total is None or not rows.are_level):
         loader.base_dataloader = UnevenPass(trainer, loader, shares)
     else:
-        padding.leave_out_padding(loader, dataset, rows, trainer)
+        gathering.leave_out_padding(loader, dataset, rows, trainer)
