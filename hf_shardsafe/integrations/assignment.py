@@ -23,8 +23,9 @@ from hf_shardsafe.plan.hashing import digest
 
 
 def _means_nesting(have: RankInfo, asked: RankInfo, seconds: float) -> bool:
-    """A split in two and a loader for two ranks may be one split stated twice, or node and local rank.
+    """Whether the loader's split `asked` divides the dataset's split `have` further, or states it again.
 
+    A split in two and a loader for two ranks may be one split, or node and local rank.
     On a job of just that product's size the first and last rank cannot tell, but rank 1 always can.
     """
     live, store = job.live(), job.job_store()
@@ -48,7 +49,7 @@ def _check_job(store: JobStore) -> None:
 
 
 class RankAssignment:
-    """Is made again if the process group starts later, as it does under Lightning and Trainer."""
+    """A loader's part of the dataset. It follows a process group that starts later, as under Lightning."""
 
     def __init__(self, spec: DatasetSpec, explicit: RankInfo | None, group: Any) -> None:
         self._given, self._explicit, self._group = spec, explicit, group
@@ -139,7 +140,7 @@ class RankAssignment:
         self._use(self._spec.with_seeds(seeds), self.latest.channel)
 
     def _common_seeds(self) -> list[int]:
-        """All ranks use rank 0's seeds, so that one state describes them all."""
+        """Rank 0's shuffle seeds. All ranks use them, so that one state describes them all."""
         node, channel = self._spec.node, self.latest.channel
         if not node.seeds() or self._spec.whole_split.world_size == 1:
             return node.seeds()

@@ -16,7 +16,7 @@ from hf_shardsafe.integrations.trainer.checkpoints import refuse_without_mixin
 
 
 def begin_pass(dataset: Reader) -> None:
-    """Does nothing unless a loader that Accelerate has prepared is reading `dataset`."""
+    """Check and mend the prepared loader that is starting to read `dataset`, if there is one."""
     if (loader := loader_reading(dataset)) is None:
         return
     _check_resume(loader)
@@ -32,7 +32,7 @@ def begin_pass(dataset: Reader) -> None:
 
 
 def _check_resume(loader: Any) -> None:
-    """`TrainerMixin` trains on no prepared loader. A Trainer that does finds its place by skipping batches."""
+    """Refuse a checkpoint of `TrainerMixin` if a Trainer resumes it on the prepared `loader`, as no mixin would."""
     loop = callers.trainer_loop()
     if not loop.checkpoint or loop.training.args.ignore_data_skip:
         return
@@ -42,6 +42,7 @@ def _check_resume(loader: Any) -> None:
 
 
 def _mend_gathering(loader: Any, dataset: Reader) -> None:
+    """Keep repeats out of what is gathered from a loader with which each rank reads its own share."""
     from hf_shardsafe.integrations.accelerate import gathering
     from hf_shardsafe.integrations.trainer.evaluation import UnevenPass
 

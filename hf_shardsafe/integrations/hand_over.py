@@ -69,7 +69,7 @@ def _give_back(header: np.ndarray[Any, Any], forks_before: int) -> None:
 
 
 def _borrow(memory: torch.Tensor, size: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    """Every view of the result keeps `content` alive, so the buffer goes back only when the last of them is gone."""
+    """The tensor in a lent buffer. The buffer goes back to its worker once the tensor and all its views are gone."""
     whole = memory.numpy()
     content = whole[_HEADER_BYTES : _HEADER_BYTES + size]
     weakref.finalize(content, _give_back, whole[:1], _Forks.count).atexit = False

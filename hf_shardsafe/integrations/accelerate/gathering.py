@@ -39,7 +39,7 @@ class Count(NamedTuple):
     lengths: tuple[int | None, ...] = ()
 
     def cut(self, values: Any) -> Any:
-        """A tensor or a list without the entries of repeats. A batch with no record gives nothing at all."""
+        """`values` without the entries that belong to repeats. For a batch of only repeats, the result is empty."""
         return values[: self.records] if not self.records or len(values) in self.lengths else values
 
 
@@ -68,20 +68,20 @@ def _gather_tensor(accelerator: Any, count: Count, tensor: torch.Tensor) -> torc
     return torch.cat([gathered[rank * longest :][:length] for rank, length in enumerate(lengths)])
 
 
-# What a loader asks for.
+# Telling `gather_for_metrics` what to do for a loader.
 
 
 def gather_by_count(loader: Any, latest: Callable[[], Count | None]) -> None:
     """While the prepared `loader` runs, gather only the records of the batch that `latest` describes."""
     _wrap_accelerator()
     setattr(loader, _COUNT, latest)
-    if trainer := callers.trainer_loop().evaluating:  # it took hold of the method when it was made, before any wrapping
+    if trainer := callers.trainer_loop().evaluating:  # a Trainer keeps the method from before it was wrapped
         gather = trainer.accelerator.gather_for_metrics
         trainer.gather_function = partial(gather, use_gather_object=trainer.args.eval_use_gather_object)
 
 
 def _refuse_gather(loader: Any, cause: str) -> None:
-    """Stop an evaluation before its first gather. A training loop may use the same loader, and even gather from it."""
+    """Make an evaluation on `loader` raise before its first gather. A training loop may still gather from it."""
     message = (
         f"This evaluation would hang or be wrong in gather_for_metrics: {cause}. Give prepare() an "
         "hf_shardsafe.DataLoader in place of torch's, or use hf_shardsafe.TrainerMixin, or leave dispatch_batches at "
@@ -101,7 +101,7 @@ class _CountedBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class _CountingCollate:
-    """Runs in the worker, which alone knows which rows were repeats."""
+    """A collate function that adds the batch's count of records, which only the worker knows."""
 
     collate: Callable[[Any], object]
     records_in: Callable[[int], int]
@@ -156,7 +156,7 @@ class _CountingPass:
 
 
 def keep_all_rows(loader: Any) -> None:
-    """By itself, Accelerate takes one rank's length for the whole dataset's, and cuts off records."""
+    """Stop Accelerate from cutting the last step, for which it would take one rank's length as the dataset's."""
     loader.remainder = _KEEP_ALL_ROWS
 
 
@@ -184,12 +184,12 @@ def _count_in_workers(loader: Any, records_in: Callable[[int], int]) -> None:
 
 
 def _before_stand_ins(dataset: Reader, size: int) -> int:
-    """A reader makes up for skipped records with repeats, after all of its own."""
+    """The records in a worker's latest batch. The repeats that replace skipped records come after them all."""
     return max(size - dataset.rows_read().stand_ins, 0)
 
 
 def _for_slices_of_all_rows(loader: Any, dataset: Reader, rows: RowCounts) -> None:
-    """With `split_batches`, every rank reads all rows and takes a slice of each step. Accelerate fills the last one."""
+    """Leave out the padding under `split_batches`, where every rank reads all rows and takes a slice of each step."""
     ranks, rank = loader.dataset.num_processes, loader.dataset.process_index
     if loader.drop_last:
         return
@@ -210,7 +210,7 @@ def _part_of(records: int, rank: int, size: int) -> int:
 
 
 def _for_counted_shares(loader: Any, rows: RowCounts, total: int, trainer: Any) -> None:
-    """The dataset puts the padding at the end of the last step, see `plan.padding_last`."""
+    """Leave out the padding of a counted dataset, which `plan.padding_last` puts at the end of the last step."""
     if rows.remainder == "drop":
         total -= total % rows.world_size
     size = loader.batch_size
@@ -232,7 +232,10 @@ def _at_the_end(gradient_state: Any, count: Count) -> Count | None:
 
 
 def _with_short_loss(gather: Callable[[Any], Any], loader: Any, last_batch: int, outputs: Any) -> Any:
-    """Trainer repeats a loss once for each row of a full batch. The cut would then drop the last ranks' losses."""
+    """Gather Trainer's outputs, with the loss of a short last batch cut to that batch's size.
+
+    Trainer repeats a loss once for each row of a full batch, so the cut of the padding would drop the last ranks'.
+    """
     is_loss = getattr(outputs, "shape", None) == (loader.batch_size,)
     return gather(outputs[:last_batch] if is_loss and loader.end_of_dataloader else outputs)
 
@@ -271,7 +274,7 @@ def _gathering_records(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _clearing_refusal(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A training loop that is left with `break` stays registered. A later gather must not be refused for its sake."""
+    """Wrap `backward` to lift a loader's refusal, which would outlast a training loop that is left with `break`."""
 
     @wraps(stock)
     def backward(accelerator: Any, *args: Any, **options: Any) -> Any:

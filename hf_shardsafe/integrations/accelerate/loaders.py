@@ -15,20 +15,20 @@ from hf_shardsafe.plan.schedule import Remainder
 class RowCounts:
     """What is known ahead of a dataset's rows."""
 
-    #: Among the data-parallel ranks.
+    #: This process's place among the data-parallel ranks.
     rank: int
     world_size: int
     remainder: Remainder
     #: Whether the split goes by record. Then skipped records are replaced under "pad", and the ranks stay level.
     is_indexed: bool
-    #: On all ranks together, without padding. None if they cannot be counted ahead.
+    #: The rows of all ranks together, without padding. None if they cannot be counted ahead.
     total: int | None = None
     #: Whether the rows are batches from `ds.batch()`, and one of them is short.
     has_short_row: bool = False
 
     @property
     def are_level(self) -> bool:
-        """Whether every rank gets the same number."""
+        """Whether every rank gets the same number of rows."""
         if self.world_size == 1:
             return True
         if self.total is None:
@@ -51,7 +51,7 @@ class RowsRead(NamedTuple):
 
 
 class Reader(Protocol):
-    """What the hooks ask of a streaming dataset."""
+    """What `dataset_hooks` needs to know of a streaming dataset."""
 
     def row_counts(self) -> RowCounts | None: ...
 
@@ -73,7 +73,7 @@ def loader_reading(dataset: object) -> Any:
 
 
 def is_dispatcher(loader: object) -> bool:
-    """Whether rank 0 reads for all."""
+    """Whether `loader` is Accelerate's dispatcher, which reads on rank 0 and sends each rank its rows."""
     return isinstance(loader, sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
 
 
@@ -108,7 +108,7 @@ class _WholeBatchFetcher:
 
 
 def _whole_batches(batches: Iterator[Any], size: int) -> Iterator[Any]:
-    """Where counts are unknown, each worker ends with a short batch. These are held back, joined and cut again."""
+    """`batches`, with the short last batch of each worker held back, joined with the others and cut again."""
     from accelerate.utils import concatenate, find_batch_size, slice_tensors
 
     short = []

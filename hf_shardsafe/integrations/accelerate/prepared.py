@@ -44,7 +44,7 @@ def keep_through_prepare(loader_class: type) -> None:
 
 
 def _data_parallel_rank(accelerator: Any) -> RankInfo:
-    """As Accelerate works it out from its mesh, which it only shows by splitting a dataset."""
+    """This process's data-parallel rank on Accelerate's mesh, which Accelerate only shows by splitting a dataset."""
     probe = data.DataLoader(data.ChainDataset([]))
     mesh = getattr(accelerator.state, "ds_device_mesh", None) or accelerator.torch_device_mesh
     split = prepare_data_loader(probe, dispatch_batches=False, torch_device_mesh=mesh).dataset
@@ -70,11 +70,11 @@ class _Source:
         return len(self.loader)
 
     def collate_fn(self, rows: Any) -> Any:
-        """A method, so that a loader which Accelerate copies from the prepared one leads back here."""
+        """The loader's collate function, as a method, by which `read_through_original` recognises a copy."""
         return self.loader.collate_fn(rows)
 
     def set_epoch(self, epoch: int) -> None:
-        """Accelerate calls this before every pass, so an iteration that is still open ends here."""
+        """Choose the epoch, and end an iteration that is still open. Accelerate calls this before every pass."""
         self.loader._stop_running()
         if epoch != self.loader.epoch:
             self.loader.set_epoch(epoch)
@@ -87,7 +87,7 @@ class _Source:
         return batches
 
     def _one_behind(self, batches: Any) -> Generator[Any, None, None]:
-        """Keep the loader's state and the count at the batch that was handed out, and not the one that was fetched."""
+        """Yield `batches`, and keep the loader's state and `Count` one behind, at the batch that the user has."""
         loader = self.loader
         epochs, trail = loader._epochs, loader._trail
         handed_out = fetched = epochs.opening()

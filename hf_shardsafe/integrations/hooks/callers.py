@@ -56,12 +56,12 @@ def dividing_wrapper() -> object | None:
 
 
 def accelerate_is_preparing() -> bool:
-    """Then `shard()` is the split among the data-parallel ranks. Its arguments alone could be a user's."""
+    """Whether `Accelerator.prepare` is calling. Its `shard()` means the rank split, which a user's may not."""
     return any(frame.f_code.co_name == "prepare_data_loader" for frame in _frames("accelerate.data_loader"))
 
 
 class TrainerLoop(NamedTuple):
-    """The innermost loop of `transformers.Trainer` that is calling. Its loaders show neither which, nor whose."""
+    """A running loop of `transformers.Trainer`. All fields are None outside of one."""
 
     #: The Trainer, under the name of what it is doing.
     evaluating: Any = None
@@ -71,6 +71,7 @@ class TrainerLoop(NamedTuple):
 
 
 def trainer_loop() -> TrainerLoop:
+    """The innermost loop of Trainer that is calling. Trainer takes no callback that its user has not added."""
     for frame in _frames("transformers.trainer"):
         if frame.f_code.co_name == "evaluation_loop":
             return TrainerLoop(evaluating=frame.f_locals.get("self"))
@@ -78,8 +79,3 @@ def trainer_loop() -> TrainerLoop:
             names = frame.f_locals
             return TrainerLoop(training=names.get("self"), checkpoint=names.get("resume_from_checkpoint"))
     return TrainerLoop()
-
-
-def lightning_is_calling() -> bool:
-    """It holds back one batch of a loader with no length, and ends an epoch by its own count of steps."""
-    return any(_frames("utilities.combined_loader"))

@@ -67,7 +67,7 @@ class _Saved(NamedTuple):
 
 
 class _Hooks:
-    """It has no `state_dict`: Lightning would ask for the callback wherever such a checkpoint is loaded."""
+    """The callback's methods. It has no `state_dict`, since Lightning would then need it to load a checkpoint."""
 
     def __init__(self, package: str) -> None:
         self._package = package
@@ -95,7 +95,7 @@ class _Hooks:
     # Following the loaders.
 
     def _stateful_loaders(self, trainer: Any) -> list[Any]:
-        """In the order of their states in a checkpoint."""
+        """The training loaders that have a state, ours or not, in the order of their states in a checkpoint."""
         if not self._is_active or "hf_shardsafe.integrations.loader" not in sys.modules:
             return []
         loaders = import_module(f"{self._package}.utilities").CombinedLoader(trainer.train_dataloader).flattened

@@ -24,7 +24,10 @@ class Place(NamedTuple):
 
 
 class Follower:
-    """A batch is first fetched, then used in a training step, and trained on once the optimizer has stepped."""
+    """Tracks which of one loader's batches Lightning has trained on.
+
+    A batch is first *fetched*, then *used* in a training step, and *trained* on once the optimizer has stepped.
+    """
 
     def __init__(self, loader: DataLoader) -> None:
         self.loader = loader
@@ -51,7 +54,7 @@ class Follower:
             self._fetched.append((self._trail.iterations, self._trail.after_batches.popleft()))
 
     def use(self, *, all_fetched: bool) -> None:
-        """A training step has used the oldest fetched batch, or all of them."""
+        """Note that a training step has used the oldest fetched batch, or all of them."""
         self.collect()
         while self._fetched:
             iteration, bookmark = self._fetched.popleft()
@@ -62,7 +65,7 @@ class Follower:
                 break
 
     def commit(self, *, for_long: bool) -> None:
-        """The used batches are trained on. `for_long` says that several more may be fetched before the next are."""
+        """Mark the used batches as trained on. With `for_long`, their position must outlast several more batches."""
         self.trained = self._used
         if for_long:
             self.loader._passes.keep_positions(self.trained.bookmark.progress)

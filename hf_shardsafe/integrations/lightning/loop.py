@@ -108,7 +108,7 @@ def count_only_trained(checkpoint: Checkpoint, *, untrained: int) -> None:
 
 
 def mark_epoch_complete(checkpoint: Checkpoint) -> None:
-    """Lightning only marks a last batch if it knew beforehand that none would follow."""
+    """Mark the epoch's last batch as done, which Lightning only does if it knew that none would follow."""
     _fit_loop(checkpoint)["epoch_loop.batch_progress"]["is_last_batch"] = True
 
 

@@ -70,7 +70,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def refuse_without_mixin(folder: Path) -> None:
-    """Trainer alone would skip as many batches as were trained on, but of another order than the mixin's."""
+    """Raise if the mixin saved `folder`. Trainer alone would skip the trained batches in another order."""
     if has_position(folder):
         raise StateError(
             f"Cannot resume: {folder} was saved with hf_shardsafe.TrainerMixin. Trainer alone reads in another order, "

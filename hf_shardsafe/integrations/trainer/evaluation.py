@@ -32,7 +32,7 @@ class CountedBatch(NamedTuple):
 
     inputs: Any
     records: int
-    #: On all ranks together.
+    #: The records in this step's batches on all ranks together.
     records_in_step: int = 0
 
 
@@ -87,7 +87,7 @@ class _Gatherer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """A subclass of Trainer may gather further metrics in its `compute_loss`, as those of TRL do."""
+        """Take over Trainer's gather, and also Accelerate's, which subclasses such as TRL's call for more metrics."""
         trainer = self._trainer
         stock = trainer.gather_function
         trainer.gather_function = partial(self._gather_outputs, use_gather_object=trainer.args.eval_use_gather_object)
@@ -102,7 +102,7 @@ class _Gatherer:
         return gather_records(self._accelerator, Count(self.records), input_data, use_gather_object)
 
     def _gather_outputs(self, outputs: Any, use_gather_object: bool = False) -> Any:
-        """For Trainer's loop, which repeats a batch's loss `batch_size` times however short the batch was."""
+        """Gather the outputs of Trainer's loop, which repeats a loss `batch_size` times even for a short batch."""
         if isinstance(outputs, torch.Tensor) and outputs.shape == (self._trainer.args.eval_batch_size,):
             outputs = outputs[: self.records]
         return self._gather_for_metrics(outputs, use_gather_object)
@@ -129,7 +129,7 @@ class ExactPass(DataLoaderStateMixin):  # type: ignore[misc]
             yield batch.inputs
 
     def _own_share(self, shares: Shares) -> Iterator[CountedBatch]:
-        """`batch_eval_metrics` asks Accelerate whether a step is the last, so this looks one ahead."""
+        """This rank's batches, fetched one ahead, since `batch_eval_metrics` asks whether a step is the last."""
         self.begin()
         try:
             batches = _in_step(self._loader, shares, self._accelerator)

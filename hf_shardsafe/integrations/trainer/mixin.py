@@ -135,7 +135,10 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return tuple(stock_plan())
 
     def _load_position(self, loader: TrainingLoader, folder: Path) -> Resume | None:
-        """`ignore_data_skip` is meant to spare a slow skip. A seek is not slow, so it only excuses a failed one."""
+        """Give `loader` the checkpoint's position. Returns None if the data starts anew.
+
+        `ignore_data_skip` is meant to spare a slow skip. A seek is not slow, so here it only excuses one that fails.
+        """
         if self.args.ignore_data_skip and not has_position(folder):
             return None
         try:
@@ -157,7 +160,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     # Training and saving.
 
     def _run_epoch(self, *args: Any, **options: Any) -> Any:
-        """Some releases only step the optimizer after an epoch's last batch if they know which batch that is."""
+        """Tell Trainer the length of a resumed epoch, so that the optimizer steps after its last batch."""
         loader = self._shardsafe_training and self._shardsafe_training.loader
         if loader and loader.steps_of_rest and "steps_in_epoch" in options:
             options["steps_in_epoch"] = loader.steps_of_rest

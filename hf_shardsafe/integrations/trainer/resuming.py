@@ -131,7 +131,7 @@ class Resume(TrainerCallback):
         return 0 if is_over else sys.maxsize, *others, self._planned_steps
 
     def _estimated_steps(self) -> int:
-        """As many rows as the saved run had left, and at least a step. Only the learning rate's schedule uses this."""
+        """The run's last step, for the learning rate's schedule, if as many rows are left as in the saved run."""
         saved = self.checkpoint
         rows_left = (saved.max_steps - saved.global_step) * saved.shape.rows
         return saved.global_step + max(ceil(rows_left / self._shape.rows), 1)
