@@ -6,6 +6,7 @@ from collections import Counter
 from math import ceil
 from pathlib import Path
 
+import datasets
 import pytest
 from support.launch import JOBS, outcomes_of, python
 from support.shards import flat, load, write_shards
@@ -137,6 +138,13 @@ def test_a_checkpoint_within_a_step_leaves_its_batches_unread(request, tmp_path,
     first.train()
     resumed = train(dataset, tmp_path, tmp_path / "checkpoint-1", **options)
     assert times_seen(first.model.batches[:4], resumed.model.batches) == {1: RECORDS}
+
+
+def test_a_stock_stream_resumes_with_other_batches(tmp_path):
+    dataset = datasets.Dataset.from_dict({"cls": EVERYTHING}).to_iterable_dataset(num_shards=3)
+    before = train(dataset, tmp_path, max_steps=5, save_steps=5).model.batches
+    after = train(dataset, tmp_path, tmp_path / "checkpoint-5", batch_size=13, max_steps=7)
+    assert times_seen(before, after.model.batches) == {1: RECORDS}
 
 
 def test_loader_options_reach_the_loader(uncounted, tmp_path):
