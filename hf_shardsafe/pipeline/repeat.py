@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, cycled
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.slice.cut import Cut
 from hf_shardsafe.pipeline.starvation import sweeps
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
@@ -229,7 +230,7 @@ class _Cursor:
 
 
 @dataclass(frozen=True, eq=False)
-class Cycle(OneInput, Rearranged):
+class Cycle(Cut, Rearranged):
     """The first `count` rows of an indexed node that is repeated without end."""
 
     label = "cycle"
@@ -240,9 +241,11 @@ class Cycle(OneInput, Rearranged):
         return [self.count]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(self.count, limit) if by_index(self.child).length(session, 1) else 0
+        return min(self.count + self.gaps, limit) if by_index(self.child).length(session, 1) else 0
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         low, high = scope
         stop = min(stop, self.length(context.session))
-        yield from cycled(NodeRead(self.child, context, (low, END if high >= self.count else high), start, stop))
+        yield from cycled(
+            NodeRead(self.child, context, (low, END if high >= self.count + self.gaps else high), start, stop)
+        )

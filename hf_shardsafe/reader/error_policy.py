@@ -34,8 +34,9 @@ _OF_A_FUNCTION = _Wording(
 class ErrorBudget:
     """Counts what one consumer skips in one pass, and stops it when too much fails."""
 
-    def __init__(self, *, quiet: bool = False, wording: _Wording = _OF_RECORDS) -> None:
-        self._quiet, self._wording = quiet, wording
+    def __init__(self, *, quiet: bool = False, warns: bool = True, wording: _Wording = _OF_RECORDS) -> None:
+        """A `quiet` one neither warns nor stops."""
+        self._quiet, self._warns, self._wording = quiet, warns and not quiet, wording
         self.read = self.skipped = 0
         self._rate: float | None = None
         self._last = ""
@@ -44,7 +45,7 @@ class ErrorBudget:
     def of_step(self, step: Hashable) -> ErrorBudget:
         """The separate budget of one map, since the steps before it change how many rows there are."""
         if step not in self._of_steps:
-            self._of_steps[step] = ErrorBudget(quiet=self._quiet, wording=_OF_A_FUNCTION)
+            self._of_steps[step] = ErrorBudget(quiet=self._quiet, warns=self._warns, wording=_OF_A_FUNCTION)
         return self._of_steps[step]
 
     def skip(self, error: ShardError, rate: float | None) -> None:
@@ -52,7 +53,7 @@ class ErrorBudget:
         if self._quiet:  # a second look at records that are reported elsewhere
             return
         self._rate, self._last = rate, str(error)
-        if self.skipped <= _REPORTED_IN_FULL or self.skipped % _REPORTED_IN_FULL == 0:
+        if self._warns and (self.skipped <= _REPORTED_IN_FULL or self.skipped % _REPORTED_IN_FULL == 0):
             warn(f"Skipped ({self.skipped} so far) {error}")
         self._judge(max(self.read + self.skipped, _EARLY_SAMPLE))
 
@@ -63,7 +64,7 @@ class ErrorBudget:
 
     def mention(self, error: ShardError) -> None:
         """Warns of damage that cost no record."""
-        if not self._quiet:
+        if self._warns:
             warn(f"Read past {error}")
 
     def finish(self, *, judge: bool = True) -> None:

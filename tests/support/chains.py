@@ -14,7 +14,6 @@ import numpy as np
 from datasets import Features, Value, concatenate_datasets, interleave_datasets
 
 import hf_shardsafe
-from hf_shardsafe.hf.dataset.streaming import spec_of
 from support.shard_cases import pack
 from support.shards import flat, load, members_of, write_shards
 
@@ -115,8 +114,6 @@ def selection(select):
     """Which rows come first depends on the shuffle, so the model takes that order from one process."""
 
     def step(dataset, rows, n):
-        if not spec_of(dataset, "").node.is_dense:
-            dataset = dataset.filter(lambda row: True)  # or a skipped record would count as a row
         order = lone(dataset)
         assert Counter(order) == Counter(rows)
         return select(dataset, order, n)

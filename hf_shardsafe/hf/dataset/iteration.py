@@ -284,7 +284,7 @@ class Iteration(compat.IterableDataset):
         start, node = self._start(consumer)
         if spec.split != UNSPLIT and not consumer.worker:
             spec.length()  # logs the remainder
-        decoded = replace(spec, node=node).decoded_for(output_format).node
+        decoded = replace(spec, node=node).node_to_read(output_format)
         shuffled_for = spec.split.world_size if start.rules > 1 else 1
         with reading(start.epoch, shuffled_for, is_rest=bool(start.position)) as context:
             stream = decoded.streamer.resume(context, start.start(decoded, context, consumer))

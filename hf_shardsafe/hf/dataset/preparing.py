@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from hf_shardsafe import compat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.hf.transforms.call import count_seeded_maps
 from hf_shardsafe.hf.transforms.late_decoding import for_counting
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.rank_split import is_rank_split
 from hf_shardsafe.pipeline.slice.by_row import Landmarks, RowSlice
 from hf_shardsafe.pipeline.source import sources_of, wait_seconds
-from hf_shardsafe.pipeline.streaming import dump_position, expect, load_position
+from hf_shardsafe.pipeline.streaming import P, dump_position, expect, load_position
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.plan.runs import END
 from hf_shardsafe.reader.context import Context
@@ -38,12 +41,26 @@ def learn_counts_and_sizes(node: Node, *, share_scan: bool) -> None:
             source.prepare(session, _shared_work(source) if share_scan else None)
 
 
-def with_landmarks(node: Node) -> Node:
-    """In a process group, one rank reads each `take` of uncounted rows, so that the others can seek to their parts."""
-    if isinstance(node, RowSlice):  # what lies below it has a lone reader
-        shared = _shared_work(node) if _is_worth_finding(node) else None
-        return replace(node, found=_landmarks(node, shared)) if shared else node
-    return node.with_inputs(*map(with_landmarks, node.inputs))
+def with_landmarks(node: Node, as_read: Node) -> Node:
+    """In a process group, one rank reads each `take` of uncounted rows, so that the others can seek to their parts.
+
+    `as_read` is the same pipeline with its cuts counted past gaps, which decides where the rows lie.
+    """
+    counterparts = dict(zip(_row_slices(node), _row_slices(as_read), strict=True))
+
+    def marked(step: Node) -> Node:
+        if not isinstance(step, RowSlice):
+            return step.with_inputs(*map(marked, step.inputs))
+        if not (_is_worth_finding(step) and _shared_work(step)):
+            return step  # what lies below it has a lone reader
+        searched = counterparts[step]
+        return replace(step, found=found_by_one_rank(Landmarks, partial(_landmarks, searched), searched))
+
+    return marked(node)
+
+
+def _row_slices(node: Node) -> list[RowSlice]:
+    return [step for step in node.walk() if isinstance(step, RowSlice)]
 
 
 def _is_worth_finding(node: RowSlice) -> bool:
@@ -55,28 +72,33 @@ def _is_worth_finding(node: RowSlice) -> bool:
     return max(sizes) <= _LONGEST_LOOK_AHEAD
 
 
-def _landmarks(node: RowSlice, shared: job.SharedWork) -> Landmarks:
-    """The slice's landmarks, from the first rank to claim the search. A rank that gets no answer searches too."""
-    name = _task_name(node)
-    is_mine = name is None or shared.claim(name)
-    if name and not is_mine and (text := shared.collect(name)):
-        return expect(Landmarks, load_position(text.decode()) or ())
+def _landmarks(node: RowSlice) -> Landmarks:
+    with Session() as session:
+        return for_counting(node).find_landmarks(Context(session, error_budget=ErrorBudget(quiet=True)))
+
+
+def found_by_one_rank(kind: type[P], search: Callable[[], P], node: Node, *settings: int) -> P:
+    """The result of a search in `node`, from the first rank to claim it. A rank that gets no answer searches too."""
+    shared = None if any(map(is_rank_split, node.walk())) else _shared_work(node)
+    if shared is None or (name := _task_name(node, kind.__name__, *settings)) is None:
+        return search()
+    if not shared.claim(name):
+        answer = shared.collect(name)
+        return expect(kind, load_position(answer.decode()) or ()) if answer else search()
     text = b""
     try:
-        with Session() as session:
-            found = for_counting(node).find_landmarks(Context(session, error_budget=ErrorBudget(quiet=True)))
+        found = search()
         text = dump_position(found).encode()
     finally:
-        if name and is_mine:
-            shared.publish(name, text)
+        shared.publish(name, text)
     return found
 
 
-def _task_name(node: RowSlice) -> str | None:
-    """A name for the search that all ranks agree on. It covers the functions, in which alone two slices may differ."""
+def _task_name(node: Node, *settings: object) -> str | None:
+    """A name for a search that all ranks agree on. It covers the functions, in which alone two pipelines may differ."""
     functions = [value for step in node.walk() for value in vars(step).values() if callable(value)]
     try:
         code = compat.hash_value(functions)
     except Exception:  # it cannot be pickled
         return None
-    return digest("landmarks", [source.identity for source in sources_of(node)], node.signature(), node.seeds(), code)
+    return digest(*settings, [source.identity for source in sources_of(node)], node.signature(), node.seeds(), code)

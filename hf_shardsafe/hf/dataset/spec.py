@@ -15,6 +15,7 @@ from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
 from hf_shardsafe.errors import JobError, Once
 from hf_shardsafe.hf.dataset import preparing
+from hf_shardsafe.hf.dataset.gaps import counted_past_gaps
 from hf_shardsafe.hf.ranks import BorrowedFeatures, send_pending
 from hf_shardsafe.hf.transforms.cast import Unpack
 from hf_shardsafe.hf.transforms.decoders import codec_of, retargeted
@@ -113,7 +114,7 @@ class DatasetSpec:
             return spec
         if self.share_scan:
             spec.prepare()
-        return replace(spec, node=preparing.with_landmarks(spec.node))
+        return replace(spec, node=preparing.with_landmarks(spec.node, counted_past_gaps(spec.node)))
 
     def prepare(self) -> None:
         """Count and measure the shards now, so that each worker need not."""
@@ -141,9 +142,13 @@ class DatasetSpec:
         spec = self.for_step(output_format)
         return replace(spec, node=decoding_late(spec.node))
 
+    def node_to_read(self, output_format: OutputFormat) -> Node:
+        """The tree for a consumer. Unlike `decoded_for`, this may read rows, to see where a `take` or `skip` cuts."""
+        return replace(self, node=counted_past_gaps(self.node)).decoded_for(output_format).node
+
     def workload(self, channel: Channel | None) -> Workload:
         """What `hf_shardsafe.DataLoader` reads."""
-        node = self.decoded_for(self.output_format).node
+        node = self.node_to_read(self.output_format)
         return Workload(node, self.split, self.built_in, self.remainder, channel, self._node_for_version_1)
 
     def _node_for_version_1(self) -> Node:

@@ -48,7 +48,7 @@ class StockExamplesIterable(compat.ExamplesIterable):
         spec, prefix = self._spec.bound(), _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
         if prefix:
             spec = replace(spec, node=under_version_1_rules(spec.node))
-        node = spec.decoded_for(OutputFormat("arrow" if spec.features else None)).node
+        node = spec.node_to_read(OutputFormat("arrow" if spec.features else None))
         # The stock dataset casts each row to the features, so whatever that would change is refused first.
         encoder = Encoder(spec.features) if spec.features else None
         with reading() as context:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hf_shardsafe.pipeline.concat import Concat
-from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index
+from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, overlap
 from hf_shardsafe.pipeline.mix import BLEND, Mix
 from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.shuffle import Shuffle, inherited_shuffle, shuffled
+from hf_shardsafe.pipeline.slice.cut import Cut
 from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span, even_part
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
@@ -58,7 +60,7 @@ class InLaps(OneInput, Rearranged):
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(OneInput, Rearranged):
+class Slice(Cut, Rearranged):
     """The indexes `first` to `end`, or with `part`, one of so many even parts. `shuffle` is one that came after."""
 
     label = "slice"
@@ -79,7 +81,14 @@ class Slice(OneInput, Rearranged):
         if self.part:
             share = even_part(by_index(self.child).length(session), *self.part)
             return share, *share
-        return WHOLE, self.first, self.end
+        if self.end == END:
+            return WHOLE, self.first + self.gaps, END
+        return WHOLE, self.first, self.end + self.gaps
+
+    @cached_property
+    def _head_and_tail(self) -> tuple[Slice, Slice]:
+        """The rows that make up for gaps come last, so that their number has no say in the order of the others."""
+        return replace(self, gaps=0), Slice(self.child, self.end, self.end + self.gaps)
 
     def length(self, session: Session, limit: int = END) -> int:
         _, first, end = self._bounds(session)
@@ -87,6 +96,11 @@ class Slice(OneInput, Rearranged):
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         session = context.session
+        if self.gaps and self.end != END:
+            head, tail = self._head_and_tail
+            yield from overlap(NodeRead(head, context, scope, start, stop), 0, head.length(session))
+            yield from overlap(NodeRead(tail, context, scope, start, stop), head.length(session), tail.length(session))
+            return
         child_scope, first, end = self._bounds(session)
         lone_first_epoch = context.epoch == (0,) and (
             scope == WHOLE or scope == (0, self.length(session, scope[1] + 1))

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from hf_shardsafe.errors import warn
-from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.rank_split import is_rank_split
+from hf_shardsafe.pipeline.slice.cut import Cut
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.runs import END, even_part
@@ -64,7 +64,7 @@ class UnreadRows(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RowSlice(OneInput, Streamer):
+class RowSlice(Cut, Streamer):
     """The rows `first` to `end`.
 
     Each consumer reads them all and keeps those whose turn is its own. With landmarks, which one rank has `found`
@@ -113,15 +113,16 @@ class RowSlice(OneInput, Streamer):
 
     def start(self, context: Context, consumer: Consumer) -> Position | None:
         if self.landmarks:
-            first = self.landmarks[0].row
+            first, last = self.landmarks[0].row, self.landmarks[-1].row
             if not consumer.number:
-                self._mention_windows(consumer, self.landmarks[-1].row - first)
-            start, stop = even_part(self.landmarks[-1].row - first, consumer.total, consumer.number)
+                self._mention_windows(consumer, last - first)
+            start, stop = even_part(last + self.gaps - first, consumer.total, consumer.number)
             return _unread_rows(self._landmark_before(first + start), [RowNumbers(first + start, first + stop)])
         if consumer.total > 1 and not consumer.number:
             self._mention_cost(consumer)
         beginning = Landmark(0, self.child.streamer.start(context.frozen(), Consumer()))
-        return _unread_rows(beginning, [RowNumbers(self.first + consumer.number, self.end, consumer.total)])
+        first, end = (self.first + self.gaps, END) if self.end == END else (self.first, self.end + self.gaps)
+        return _unread_rows(beginning, [RowNumbers(first + consumer.number, end, consumer.total)])
 
     def _mention_windows(self, consumer: Consumer, rows: int) -> None:
         """Even with landmarks, a reader reads the whole shuffle window that its part begins in."""

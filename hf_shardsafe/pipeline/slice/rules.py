@@ -12,12 +12,13 @@ from itertools import islice
 from hf_shardsafe.pipeline.filter import Filter, judges_each_row
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.map import Map
-from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import Node, OnShuffle
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.repeat import Cycle, Repeat
 from hf_shardsafe.pipeline.shuffle import Shuffle, ShuffleInMemory, inherited_shuffle, shuffled
 from hf_shardsafe.pipeline.slice.by_index import Slice
 from hf_shardsafe.pipeline.slice.by_row import RowSlice
+from hf_shardsafe.pipeline.slice.cut import Cut, Uncut
 from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.step import Step, StepPosition, StepState
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row, Stream, Streamer, expect
@@ -27,7 +28,7 @@ from hf_shardsafe.reader.error_policy import ErrorBudget
 
 
 @dataclass(frozen=True, eq=False)
-class SkipPast(OneInput, Streamer):
+class SkipPast(Cut, Streamer):
     """`find_rest` gives the child without its first `count` rows. `shuffle` is one that came after."""
 
     label = "skip"
@@ -44,7 +45,7 @@ class SkipPast(OneInput, Streamer):
         if not self._rest:
             # With the draws of epoch 0 too, or the rest would depend on the lap in which a resume first asks for it.
             first_look = replace(context.frozen(), visit=(0,), error_budget=ErrorBudget(quiet=True))
-            rest = self.find_rest(first_look, self.child, self.count)
+            rest = self.find_rest(first_look, self.child, self.count + self.gaps)
             self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
         return self._rest[0]
 
@@ -62,7 +63,7 @@ class SkipPast(OneInput, Streamer):
 
 
 @dataclass(frozen=True, eq=False)
-class Ration(Step):
+class Ration(Step, Cut):
     """`count` rows in all: each consumer gives its part of that number from its own share."""
 
     label = "ration"
@@ -101,6 +102,19 @@ _NO_MORE: Element = object()
 
 def sliced(node: Node, start: int, stop: int) -> Node:
     """Rows `start` to `stop` of what one process gets in epoch 0: the same records in every epoch, on any topology."""
+    result = placed(node, start, stop)
+    return result if node.is_dense else _remembering(result, Uncut(node, start, stop))
+
+
+def _remembering(node: Node, uncut: Uncut) -> Node:
+    """The tree with `uncut` noted on its topmost cut."""
+    if isinstance(node, Cut):
+        return replace(node, uncut=uncut)
+    return node.with_inputs(_remembering(node.inputs[0], uncut))
+
+
+def placed(node: Node, start: int, stop: int) -> Node:
+    """The tree with a cut from `start` to `stop`, in which a skipped record counts as a row."""
     for rule in (slice_below_map, slice_by_index, take_from_endless, skip_by_finding_the_rest):
         if result := rule(node, start, stop):
             return result
@@ -109,7 +123,7 @@ def sliced(node: Node, start: int, stop: int) -> Node:
 
 def slice_below_map(node: Node, start: int, stop: int) -> Node | None:
     """`map(f).take(5)` becomes `take(5).map(f)`, so that `f` only sees those five."""
-    return node.with_inputs(sliced(node.inputs[0], start, stop)) if node.maps_each_row else None
+    return node.with_inputs(placed(node.inputs[0], start, stop)) if node.maps_each_row else None
 
 
 def slice_by_index(node: Node, start: int, stop: int) -> Node | None:
@@ -138,19 +152,19 @@ def _rest_after(context: Context, node: Node, count: int) -> Node:
         return node.without_first(context, count)
     assert isinstance(node, Filter)
     passed = kept = 0
-    rows = _with_gaps(context, node.child)
+    rows = with_gaps(context, node.child)
     while kept < count and (row := next(rows, _NO_MORE)) is not _NO_MORE:
         kept += row is not None and bool(node.keep(context, row, passed))
         passed += 1
-    return node.with_inputs(sliced(node.child, passed, END))
+    return node.with_inputs(placed(node.child, passed, END))
 
 
-def _with_gaps(context: Context, node: Node) -> Iterator[Element]:
-    """With None for each skipped record that a slice would count, since it moves below the step that skips."""
+def with_gaps(context: Context, node: Node) -> Iterator[Element]:
+    """All rows of a lone reader, with None for each skipped record that a cut placed on `node` would count."""
     if node.is_indexed:
         return by_index(node).open(context, WHOLE, 0, END)
     if isinstance(node, Map) and node.maps_each_row:
-        return node.op(context, _with_gaps(context, node.child), 0)
+        return node.op(context, with_gaps(context, node.child), 0)
     return node.streamer.read_all(context).rows
 
 
