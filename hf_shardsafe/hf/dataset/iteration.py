@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
-from hf_shardsafe.errors import JobError, ShardSafeError, warn
+from hf_shardsafe.errors import JobError, ShardSafeError, StateError, warn
+from hf_shardsafe.hf.dataset.own_pass import OwnPass
 from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, reader_refusal
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
@@ -25,8 +26,9 @@ from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import is_cut_by_bytes, shard_count
-from hf_shardsafe.pipeline.streaming import Consumer, Row, Stream, dump_position
+from hf_shardsafe.pipeline.streaming import Consumer, Row, dump_position
 from hf_shardsafe.plan.padding_last import last_batch_size
+from hf_shardsafe.plan.runs import END
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.stopping import closed_at_exit
@@ -39,26 +41,22 @@ if TYPE_CHECKING:
 _AMPLE_SHARDS = 1024
 
 
+@dataclass
 class _Pass:
     """One iteration, as `state_dict()` sees it."""
 
-    def __init__(self, start: SavedPosition, node: Node, counts_rows: bool, stream: Stream):
-        self.node, self._start, self._counts_rows = node, start, counts_rows
-        self._unread, self.stand_ins = stream.position, stream.stand_ins
-        self.rows = 0
-        self.finished = False
-
-    def close(self) -> None:
-        """Keep the last position, and drop the stream with its open files."""
-        position, stand_ins = self._unread(), self.stand_ins()
-        self._unread, self.stand_ins = lambda: position, lambda: stand_ins
+    start: SavedPosition
+    node: Node
+    counts_rows: bool
+    progress: OwnPass
+    finished: bool = False
 
     def position(self) -> SavedPosition:
-        before = self._start.position
-        if self._counts_rows:
-            given = (before[0] if isinstance(before, list) else int(before or 0)) + self.rows
-            return replace(self._start, position=given, finished=self.finished)
-        return replace(self._start, position=dump_position(self._unread()), finished=self.finished)
+        before = self.start.position
+        if self.counts_rows:
+            given = (before[0] if isinstance(before, list) else int(before or 0)) + self.progress.rows
+            return replace(self.start, position=given, finished=self.finished)
+        return replace(self.start, position=dump_position(self.progress.position()), finished=self.finished)
 
 
 def _refuse_second_split(spec: DatasetSpec) -> None:
@@ -79,6 +77,7 @@ class Iteration(compat.IterableDataset):
         self._before_accelerate: Iteration | None = None
         self._to_resume: tuple[SavedPosition, Node] | None = None
         self._latest_pass: _Pass | None = None
+        self._is_read_by_loader = False
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
         self.stored_info().features = spec.features
 
@@ -166,7 +165,7 @@ class Iteration(compat.IterableDataset):
 
     def rows_read(self) -> accelerate_loaders.RowsRead:
         """How many rows this process gave in its latest iteration, and how many of them were repeats."""
-        latest = self._latest_pass
+        latest = self._latest_pass and self._latest_pass.progress
         return accelerate_loaders.RowsRead(latest.rows, latest.stand_ins()) if latest else accelerate_loaders.RowsRead()
 
     def row_counts(self) -> accelerate_loaders.RowCounts | None:
@@ -184,14 +183,25 @@ class Iteration(compat.IterableDataset):
             )
             return replace(counts, total=by_index(spec.node).length(session), has_short_row=has_short_row)
 
+    def note_read_by_loader(self) -> None:
+        """Make `state_dict()` raise until the dataset itself is iterated again, since it cannot know the position."""
+        self._is_read_by_loader = True
+
     def state_dict(self) -> State:
         """The position of this process's latest iteration, as JSON. It is exact under shuffle, and resumes by seeking.
+
+        After an error, it lies before the row that raised. Under `hf_shardsafe.DataLoader`, use the loader's state.
 
         Example:
             >>> rows = iter(ds)
             >>> next(rows)
             >>> state = ds.state_dict()
         """
+        if self._is_read_by_loader:
+            raise StateError(
+                "hf_shardsafe.DataLoader has read this dataset, and keeps the position itself. "
+                "Save loader.state_dict(), and resume with loader.load_state_dict()."
+            )
         if self._latest_pass:
             return self._latest_pass.position().stored(self._spec, self._latest_pass.node)
         position, node = self._to_resume or (SavedPosition(self.epoch, self._spec.node.seeds()), self._spec.node)
@@ -208,6 +218,7 @@ class Iteration(compat.IterableDataset):
         """
         position, node = SavedPosition.restored(state_dict, self._spec)
         self._to_resume, self._latest_pass = (position, node), None
+        self._is_read_by_loader = False
         if not self._epoch_was_set:
             super().set_epoch(position.epoch)
 
@@ -273,7 +284,8 @@ class Iteration(compat.IterableDataset):
         return stated or seen or 1
 
     @closed_at_exit
-    def _rows(self, output_format: OutputFormat) -> Iterator[Row]:
+    def _rows(self, output_format: OutputFormat, batch_size: int = 1) -> Iterator[Row]:
+        self._is_read_by_loader = False
         spec = self._spec
         send_pending()
         if spec.whole_split.world_size == job.live().world_size > 1:
@@ -287,17 +299,13 @@ class Iteration(compat.IterableDataset):
         decoded = replace(spec, node=node).node_to_read(output_format)
         shuffled_for = spec.split.world_size if start.rules > 1 else 1
         with reading(start.epoch, shuffled_for, is_rest=bool(start.position)) as context:
-            stream = decoded.streamer.resume(context, start.start(decoded, context, consumer))
-            self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, stream)
-            try:
-                for this_pass.rows, row in enumerate(stream.rows, 1):
-                    yield row
-            finally:
-                this_pass.close()
+            progress = OwnPass(decoded, context, start.start(decoded, context, consumer), batch_size)
+            self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, progress)
+            yield from progress
         this_pass.finished, self._to_resume = True, None
 
     def __iter__(self) -> Iterator[Any]:
-        self._latest_pass = None
+        self._latest_pass, self._is_read_by_loader = None, False
         return self._spec.output_format.rows(self._rows(self._spec.output_format))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
@@ -313,6 +321,7 @@ class Iteration(compat.IterableDataset):
         """
         output_format = self._spec.output_format
         present = output_format.for_batches()
-        for rows in chunked(self._rows(output_format), batch_size if batch_size and batch_size > 0 else None):
+        size = batch_size if batch_size and batch_size > 0 else None
+        for rows in chunked(self._rows(output_format, size or END), size):
             if not drop_last_batch or len(rows) == batch_size:
                 yield present(rows)
