@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_shardsafe.distributed import job
+from hf_shardsafe.integrations import callers
 from hf_shardsafe.integrations.accelerate.loaders import Reader, is_dispatcher, loader_reading, mend_dispatcher
-from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.integrations.trainer.checkpoints import refuse_without_mixin
 
 

@@ -16,9 +16,8 @@ from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, rea
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.dataset.stock_iterable import StockExamplesIterable
 from hf_shardsafe.hf.ranks import send_pending
-from hf_shardsafe.integrations import dataset_hooks
+from hf_shardsafe.integrations import callers, dataset_hooks
 from hf_shardsafe.integrations.accelerate import loaders as accelerate_loaders
-from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch

@@ -18,7 +18,7 @@ from hf_shardsafe.hf import combine
 from hf_shardsafe.hf.dataset.row_methods import Names, RowMethods, column_list
 from hf_shardsafe.hf.dataset.spec import DatasetSpec, seeded
 from hf_shardsafe.hf.stock_source import adopted
-from hf_shardsafe.integrations.hooks import callers
+from hf_shardsafe.integrations import callers
 from hf_shardsafe.pipeline.batch import Batch, BatchByColumn
 from hf_shardsafe.pipeline.repeat import Repeat
 from hf_shardsafe.pipeline.shuffle import shuffled

@@ -19,8 +19,8 @@ from accelerate.state import PartialState
 from accelerate.utils import gather_object, recursively_apply
 
 from hf_shardsafe.errors import JobError
+from hf_shardsafe.integrations import callers
 from hf_shardsafe.integrations.accelerate.loaders import Reader, RowCounts
-from hf_shardsafe.integrations.hooks import callers
 from hf_shardsafe.plan.padding_last import last_batch_size, records_in_last_step
 
 #: The attribute of a prepared loader that holds a function, which gives the `Count` of its latest batch.
