@@ -6,6 +6,6 @@ from support.launch import JOBS, python
 
 @pytest.mark.slow
 def test_lambdas_and_local_functions_reach_spawned_workers(uneven):
-    ours, calls = json.loads(python(JOBS / "spawned.py", uneven).stdout)
-    assert ours == [[100, 102, 104, 106]]
-    assert calls == 4
+    ours, plain, calls = json.loads(python(JOBS / "spawned.py", uneven).stdout)
+    assert ours == plain == [[100, 102, 104, 106]]
+    assert calls == 8

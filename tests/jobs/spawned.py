@@ -31,4 +31,5 @@ if __name__ == "__main__":
     data = Data(sys.argv[1])
     options = {"batch_size": 4, "num_workers": 1, "multiprocessing_context": "spawn"}
     ours = hf_shardsafe.DataLoader(data.rows, **options, collate_fn=lambda rows: [row["cls"] for row in rows])
-    print(json.dumps([list(ours), int(data.calls)]))
+    plain = torch.utils.data.DataLoader(data.rows, **options)
+    print(json.dumps([list(ours), [batch["cls"].tolist() for batch in plain], int(data.calls)]))

@@ -10,6 +10,7 @@ from hf_shardsafe import compat
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
+from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.errors import JobError, ShardSafeError, StateError, warn
 from hf_shardsafe.hf.dataset.own_pass import OwnPass
 from hf_shardsafe.hf.dataset.saved_position import SavedPosition, reader_of, reader_refusal
@@ -80,8 +81,8 @@ class Iteration(compat.IterableDataset):
         super().__init__(StockExamplesIterable(spec, self.num_shards), info, split, spec.format, spec.token_per_repo_id)
         self.stored_info().features = spec.features
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_latest_pass": None}
+    def __getstate__(self) -> Any:
+        return with_functions({**super().__getstate__(), "_latest_pass": None})
 
     def derived(self, spec: DatasetSpec, node: Node | None = None) -> Self:
         """A new dataset in this one's epoch, from `spec`, with `node` as its pipeline. Every method ends with this."""
