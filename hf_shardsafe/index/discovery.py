@@ -27,6 +27,7 @@ from hf_shardsafe.index.sidecars import (
     read_stated_count,
     stem,
 )
+from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http, split_folder
@@ -75,6 +76,13 @@ def _agrees_with_listing(shard: Shard, size: int, version: str | None) -> bool:
     return shard.size in (None, size) and (len(versions) == 1 or not both_are_hashes)
 
 
+def may_scan(size: int, limits: Limits, *, remote: bool, compressed: bool) -> bool:
+    """Whether shards of so many bytes in all may be read ahead of training, unasked."""
+    if remote:
+        return size <= limits.remote_scan_bytes
+    return size * (_INFLATE_COST if compressed else 1) <= limits.local_scan_bytes
+
+
 class Discovery:
     """Looks for an index, and then for other tools' sidecars, beside `shards`."""
 
@@ -116,11 +124,9 @@ class Discovery:
 
     def _is_small(self, numbers: list[int], typical_size: int, compressed: bool) -> bool:
         """Whether these shards may be scanned unasked."""
-        limits, sizes = self._storage.limits, (self._shards[number].size for number in numbers)
+        sizes = (self._shards[number].size for number in numbers)
         total = sum(typical_size if size is None else size for size in sizes)
-        if self._remote:
-            return total <= limits.remote_scan_bytes
-        return total * (_INFLATE_COST if compressed else 1) <= limits.local_scan_bytes
+        return may_scan(total, self._storage.limits, remote=self._remote, compressed=compressed)
 
     def counted(self, numbers: list[int], can_scan: bool = False) -> IndexInfo | None:
         """Other tools' counts, if they cover all of these shards."""

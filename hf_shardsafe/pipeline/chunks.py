@@ -163,6 +163,9 @@ class _Cursor:
             chunk, outputs, after = self._make(origin)
             if chunk and not outputs and len(chunk) != self._step.size and self._step.drops_short_chunk:
                 return  # it stays unread, so that rebalancing can unite it with those of other consumers
+            if not chunk and self._step.leaves_rest and (rest := self._below and self._below.position()):
+                self._next = origin._replace(input=rest)
+                return
             first, self._given = self._given, 0
             self._next = ChunkOrigin(after, origin.consumer, origin.first + len(chunk)) if after and chunk else None
             if first < len(outputs):

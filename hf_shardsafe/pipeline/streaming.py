@@ -67,6 +67,17 @@ def expect(kind: type[P], position: Position) -> P:
     return position
 
 
+def has_passed(position: Position | None, end: Position | None) -> bool:
+    """Whether a stream that stands at `position` has given every row before `end`, which lies on the same stream.
+
+    A position's class may answer with a `has_passed` method. That lets a stream notice an end that it has stepped over.
+    """
+    if position is None or end is None:
+        return position is None
+    method = getattr(position, "has_passed", None)
+    return position == end or bool(method and method(end))
+
+
 def _to_json(value: Any) -> object:
     if not isinstance(value, tuple):
         return value

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.indexed import Indexed, NodeRead
 from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.streaming import Row
+from hf_shardsafe.pipeline.token_packing import BlockFiller, BlockShape, Tokens
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
@@ -27,16 +27,14 @@ class TokenBlocks(OneInput, Indexed):
     label = "token_blocks"
     handles_rows = True
     child: IndexedShards
-    column: str
-    block_size: int
-    tokens: Callable[[Record], NDArray[np.integer]]
-    dtype: str
+    shape: BlockShape
+    tokens: Callable[[Record], Tokens]
     #: The option of `load_dataset`, for a later `map` that skips failures.
     max_error_rate: float | None = None
     _shard_ends: list[Integers] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
-        return [self.column, self.block_size]
+        return [self.shape.column, self.shape.size]
 
     def _ends(self, session: Session) -> Integers:
         if not self._shard_ends:
@@ -46,7 +44,7 @@ class TokenBlocks(OneInput, Indexed):
         return self._shard_ends[0]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(int(self._ends(session)[-1]) // self.block_size, limit)
+        return min(int(self._ends(session)[-1]) // self.shape.size, limit)
 
     def locate(self, session: Session, token: int) -> tuple[int, int]:
         """The record that holds a token, and the token's place in it."""
@@ -67,26 +65,21 @@ class TokenBlocks(OneInput, Indexed):
         stop = min(stop, self.length(context.session))
         if start >= stop:
             return iter(())
-        _, offset = self.locate(context.session, start * self.block_size)
+        _, offset = self.locate(context.session, start * self.shape.size)
         (read,) = self.input_reads(context, scope, start, stop)
         return self._blocks(read.open(), offset, stop - start)
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        first, _ = self.locate(context.session, start * self.block_size)
-        last, _ = self.locate(context.session, stop * self.block_size - 1)
+        first, _ = self.locate(context.session, start * self.shape.size)
+        last, _ = self.locate(context.session, stop * self.shape.size - 1)
         yield NodeRead(self.child, context, WHOLE, first, last + 1)
 
     def _blocks(self, records: Iterator[Record], offset: int, count: int) -> Iterator[Row]:
-        block, filled = np.empty(self.block_size, self.dtype), 0
+        filler = BlockFiller(self.shape)
         for record in records:
-            tokens, offset = self.tokens(record)[offset:], 0
-            while len(tokens):
-                taken = min(len(tokens), self.block_size - filled)
-                block[filled : filled + taken] = tokens[:taken]
-                tokens, filled = tokens[taken:], filled + taken
-                if filled == self.block_size:
-                    yield {self.column: block}
-                    if not (count := count - 1):
-                        return
-                    block, filled = np.empty(self.block_size, self.dtype), 0
+            for block, _ in filler.add(self.tokens(record)[offset:]):
+                yield block
+                if not (count := count - 1):
+                    return
+            offset = 0
         raise self.child.catalog.stale(0, "a shard holds fewer tokens than were counted")

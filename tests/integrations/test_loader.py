@@ -252,13 +252,6 @@ def test_token_blocks(tmp_path, size, world_size, workers, scale, index, monkeyp
     assert len(seen) == len(set(seen))
 
 
-def test_token_blocks_need_an_untransformed_integer_column(uneven):
-    with pytest.raises(ShardSafeError, match="as loaded"):
-        token_blocks(load(uneven).map(dict), "cls", 4)
-    with pytest.raises(ShardSafeError, match="integer arrays"):
-        token_blocks(load(uneven), "cls", 4)
-
-
 @pytest.mark.slow
 def test_workers_with_a_tiny_or_no_share_of_a_repeated_source(uneven):
     large, small = load(uneven), load(uneven).skip(102).map(lambda row: {"cls": -1}, features=load(uneven).features)

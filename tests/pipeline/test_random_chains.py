@@ -28,6 +28,8 @@ from support.chains import (
 from support.shards import flat, through_json
 from support.simulation import simulate
 
+from hf_shardsafe import token_blocks
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")]
 EXAMPLES = int(os.environ.get("CHAIN_EXAMPLES", "60"))
 SEED = int(os.environ.get("CHAIN_SEED", "0"))
@@ -167,6 +169,33 @@ def test_seeded_draws_are_the_same_on_any_topology_and_after_any_resume(sources,
     expected = with_draws(dataset)
     assert all(number >= DRAW for number in expected)
     assert_each_once(expected, run_in_stages(sources, stages, epoch))
+
+
+def tokens_of(number):
+    return [100 * number + place for place in range(number % 9 * (1 + 9 * (number % 13 == 0)))]
+
+
+@seed(SEED)
+@settings(max_examples=EXAMPLES // 3)
+@given(interrupted_epochs(chains(most=2)), st.sampled_from(["", "shuffle", "batch"]), st.data())
+def test_packing_is_exact_to_the_token_on_any_topology_and_block_size(sources, stages, later_step, data):
+    """A step that holds blocks cannot make them again at another size, so with one the size stays."""
+    sizes = [data.draw(st.integers(1, 12)) for _ in stages]
+    chain = replace(stages[0].chain, remainder="pad")
+    seen, state = Counter(), None
+    for stage, size in zip(stages, sizes[:1] * len(stages) if later_step else sizes, strict=True):
+        dataset, rows = chain.build(sources)
+        blocks = token_blocks(dataset.map(lambda row: {"cls": tokens_of(row["cls"])}), "cls", size)
+        blocks = blocks.map(lambda block: {"cls": block["cls"].tolist()})
+        blocks = {"": blocks, "shuffle": blocks.shuffle(seed=0, buffer_size=5), "batch": blocks.batch(3)}[later_step]
+        run = stage.topology._replace(drop_last=False).run(blocks, state=state, steps=stage.steps)
+        assert len(set(run.steps)) == 1
+        seen.update(run.rows_without_padding)
+        if (state := run.states[0])["finished"]:
+            break
+    expected = Counter(flat(map(tokens_of, rows)))
+    assert seen <= expected
+    assert (expected - seen).total() <= (max(sizes) - 1) * max(s.topology.ranks * s.topology.workers for s in stages)
 
 
 KEEP_ORIGINS = STEPS.keys() - MAKE_NEW_ROWS - MAKE_COPIES - CHOOSE_BY_PLACE

@@ -5,13 +5,14 @@ import json
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
-from datasets import Features, Value, concatenate_datasets, interleave_datasets
+from datasets import Features, IterableDataset, Value, concatenate_datasets, interleave_datasets
 
 import hf_shardsafe
 from support.shard_cases import pack
@@ -49,6 +50,19 @@ def numbered_blocks(documents):
     return blocks.map(number_of, remove_columns=["npy"], features=Features({"cls": Value("int64")}))
 
 
+def stock_rows(spans):
+    for first, stop in spans:
+        yield from ({"cls": number} for number in range(first, stop))
+
+
+def from_a_generator(tars):
+    """The same numbers in the same shards, read by the stock code."""
+    spans = list(pairwise(accumulate(COUNTS, initial=0)))
+    stock = IterableDataset.from_generator(stock_rows, Features({"cls": Value("int64")}), {"spans": spans})
+    ours = hf_shardsafe.from_stock(stock)
+    return ours.derived(replace(spec_of(ours, ""), asked_remainder=spec_of(tars, "").asked_remainder))
+
+
 def chosen_records(dataset):
     return hf_shardsafe.subset(dataset, [f"{number:06d}" for number in CHOSEN])
 
@@ -70,6 +84,7 @@ SOURCES = {
     "gzip bytes": Source("packed", options={"index": "off"}),
     "skipping": Source("broken", SOUND, {"on_error": "skip"}),
     "skipping bytes": Source("broken", SOUND, {"on_error": "skip", "index": "off"}),
+    "stock": Source("plain", prepare=from_a_generator),
     "subset": Source("plain", CHOSEN, prepare=chosen_records),
     "gzip subset": Source("packed", CHOSEN, prepare=chosen_records),
     "token blocks": Source("tokens", range(sum(n % 7 for n in range(TOTAL)) // BLOCK), prepare=numbered_blocks),
@@ -187,6 +202,18 @@ def buckets_by_length(dataset, rows, n):
     return unbatched(batches, dataset.features, lambda numbers: sum(map(length, numbers)) <= most), rows
 
 
+def packed_on_the_fly(dataset, rows, n):
+    """Each document fills no, one or two whole blocks, so that no reader has tokens left over."""
+    size = 1 + n % 4
+
+    def number_of(block):
+        (number,) = set(block["cls"].tolist())
+        return {"cls": number}
+
+    documents = dataset.map(lambda row: {"cls": np.repeat(spread([row["cls"]]), size)})
+    return hf_shardsafe.token_blocks(documents, "cls", size).map(number_of, features=dataset.features), spread(rows)
+
+
 def laps_of_endless(dataset, rows, n):
     """Only of counted rows: of others, each reader takes its own number, which a list cannot model."""
     try:
@@ -212,6 +239,7 @@ STEPS = {
     "batch and unbatch": lambda ds, rows, n: (unbatched(ds.batch(n + 1), ds.features), rows),
     "buckets by key": buckets_by_key,
     "buckets by length": buckets_by_length,
+    "token blocks": packed_on_the_fly,
     "laps of endless": laps_of_endless,
     "repeat": lambda ds, rows, n: (ds.repeat(2 + n % 2), rows * (2 + n % 2)),
     "concatenate": lambda ds, rows, n: (
@@ -226,7 +254,7 @@ if "all_exhausted_without_replacement" in interleave_datasets.__doc__:
     STEPS["mix"] = mixed
 
 
-MAKE_NEW_ROWS = {"pack", "batch and unbatch", "buckets by key", "buckets by length"}
+MAKE_NEW_ROWS = {"pack", "token blocks", "batch and unbatch", "buckets by key", "buckets by length"}
 MAKE_COPIES = {"repeat", "laps of endless", "concatenate", "mix"}
 CHOOSE_BY_PLACE = {"take", "skip", "shard"}
 
