@@ -15,6 +15,7 @@ import numpy as np
 from datasets import Features, IterableDataset, Value, concatenate_datasets, interleave_datasets
 
 import hf_shardsafe
+from hf_shardsafe.hf.dataset.streaming import spec_of
 from support.shard_cases import pack
 from support.shards import flat, load, members_of, write_shards
 
