@@ -27,6 +27,7 @@ class Limits:
     stall_seconds: float = 30
     features_seconds: float = 60
     wait_seconds: float = 1800
+    slow_batch_seconds: float = 60
 
     @classmethod
     def from_option(cls, given: Mapping[str, Any] | None) -> Limits:

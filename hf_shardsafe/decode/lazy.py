@@ -8,6 +8,7 @@ from typing import Any
 from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.pipeline.origin import TracedRow
+from hf_shardsafe.stopwatch import DECODE, timed
 
 
 class SkippableError(ShardError):
@@ -59,7 +60,8 @@ class Pending:
 
 
 def resolved(value: Any) -> Any:
-    return value.get() if type(value) is Pending else value
+    """The value, decoded if it was pending. The time for that is not the time of the function that asks for it."""
+    return timed(DECODE, value.get) if type(value) is Pending else value
 
 
 class LazyRow(TracedRow):
@@ -70,7 +72,7 @@ class LazyRow(TracedRow):
     def __getitem__(self, column: str) -> Any:
         value = dict.__getitem__(self, column)
         if type(value) is Pending:
-            self[column] = value = value.get()
+            self[column] = value = timed(DECODE, value.get)
         return value
 
     def __iter__(self) -> Iterator[str]:
@@ -91,10 +93,10 @@ class LazyRow(TracedRow):
         return column, resolved(value)
 
     def items(self) -> Any:
-        return dict.items(decode_all(self))
+        return dict.items(timed(DECODE, decode_all, self))
 
     def values(self) -> Any:
-        return dict.values(decode_all(self))
+        return dict.values(timed(DECODE, decode_all, self))
 
     def __eq__(self, other: object) -> bool:
         return dict(self) == other

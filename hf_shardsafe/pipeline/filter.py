@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from hf_shardsafe.pipeline.node import AppliesWork, Node, OnShuffle
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.stopwatch import stage_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,18 @@ class Filter(Step, AppliesWork):
         first = 0
         if self.indexed:
             rows, first = numbered(rows, state)
+        keep, stage = self.keep, stage_named(getattr(self.keep, "stage", "filter"))
         for index, row in enumerate(rows, first):
-            if self.keep(context, row, index):
+            if stage is not None:
+                stage.row = row
+                began = perf_counter()
+            try:
+                is_kept = keep(context, row, index)
+            finally:
+                if stage is not None:
+                    stage.seconds += perf_counter() - began
+                    stage.row = None
+            if is_kept:
                 yield row
 
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from hf_shardsafe.errors import ShardError, ShardSafeError, warn
+from hf_shardsafe.stopwatch import count_skipped
 
 _DEFAULT_RATE = 0.1
 _TOLERATED_BY_DEFAULT = 10
@@ -53,6 +54,7 @@ class ErrorBudget:
         if self._quiet:  # a second look at records that are reported elsewhere
             return
         self._rate, self._last = rate, str(error)
+        count_skipped()
         if self._warns and (self.skipped <= _REPORTED_IN_FULL or self.skipped % _REPORTED_IN_FULL == 0):
             warn(f"Skipped ({self.skipped} so far) {error}")
         self._judge(max(self.read + self.skipped, _EARLY_SAMPLE))

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.stopwatch import READ, timed, timed_reading
 from hf_shardsafe.storage.session import Session
 
 T = TypeVar("T")
@@ -22,13 +23,13 @@ _TASKS_AHEAD = 32
 def chain_spans(context: Context, catalog: Catalog, spans: Iterable[Iterator[T]]) -> Iterator[T]:
     """The spans' items in order. Remote spans are opened before their turn, as many as the buffers allow."""
     if not catalog.remote:
-        return chain.from_iterable(spans)
+        return timed_reading(chain.from_iterable(spans))
     limits = catalog.storage.limits
     open_span_bytes = context.read_ahead(catalog.record_bytes, limits).most_bytes + catalog.record_bytes
     ahead = 0 if context.lane_records else min(_SPANS_AHEAD, context.buffer_bytes(limits) // 2 // open_span_bytes)
     if context.expected_bytes is not None:
         ahead = min(ahead, context.expected_bytes // max(catalog.typical_size, 1))
-    return in_turn((primed(context.session, span) for span in spans), ahead)
+    return timed_reading(in_turn((primed(context.session, span) for span in spans), ahead))
 
 
 def primed(session: Session, items: Iterator[T]) -> Iterator[T]:
@@ -81,7 +82,7 @@ def run_ahead(pool: Executor, tasks: Iterable[Task[T]], budget: int) -> Iterator
         nonlocal held, depth
         size, future = running.popleft()
         held, depth = held - size, min(2 * depth, _TASKS_AHEAD)
-        return future.result()
+        return timed(READ, future.result)
 
     try:
         for task in tasks:

@@ -16,6 +16,7 @@ from hf_shardsafe.plan.hashing import derive_key, permutation
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.deferring import drained
+from hf_shardsafe.stopwatch import timed_reading
 from hf_shardsafe.storage.shard import Shard
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class ReadsRanges(ABC):
 
     def chained(self, context: Context, readers: Iterable[Iterator[T]]) -> Iterator[T]:
         """The readers' items in order. A remote source opens them ahead of their turn."""
-        return chain.from_iterable(readers)
+        return timed_reading(chain.from_iterable(readers))
 
     def completed(self, context: Context, records: list[Element]) -> Iterator[Element]:
         """Hand out a window's records, with any payloads that were left for later. It empties the list."""

@@ -17,7 +17,7 @@ from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.range_cursors import Placed
 from hf_shardsafe.sources.ranged import RangedSource
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.storage.shard import Shard, traffic
 
 _GUESSED_SHARD_BYTES = 1 << 20
 _ROWS_COMPARED = 32
@@ -90,6 +90,7 @@ class StockShards(RangedSource):
 
     def read_range(self, context: Context, byte_range: ByteRange) -> Iterator[Placed]:
         part = self.parts[byte_range.shard]
+        traffic.latest = part.shard
         rows = enumerate(part.rows())
         if last := byte_range.after:
             _, row = next(islice(rows, last.number, None), (0, None))

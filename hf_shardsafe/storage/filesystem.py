@@ -73,9 +73,10 @@ class FsspecFile:
         return attempts.run(lambda: self._stop.run(call))
 
     def fetch(self, start: int, stop: int) -> bytes:
-        self.probe()
-        stop = min(stop, self.metadata.size or 0)
-        return self._retried(lambda: self._fetch(start, stop)) if start < stop else b""
+        with traffic.request(self._shard):
+            self.probe()
+            stop = min(stop, self.metadata.size or 0)
+            return self._retried(lambda: self._fetch(start, stop)) if start < stop else b""
 
     def _fetch(self, start: int, stop: int) -> bytes:
         data = self._read_range(start, stop)

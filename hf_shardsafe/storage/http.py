@@ -70,6 +70,10 @@ class HttpFile:
         self._held: list[_Body] = []  # a server that ignores Range is read through one open answer
 
     def fetch(self, start: int, stop: int) -> bytes:
+        with traffic.request(self._shard):
+            return self._fetch_retrying(start, stop)
+
+    def _fetch_retrying(self, start: int, stop: int) -> bytes:
         attempts = RetryPolicy(self._shard.url, self._storage.limits, self._stop, self._storage.answered)
         transfer = _Transfer(start, stop)
         while True:

@@ -87,6 +87,7 @@ class LocalFile:
             self._file.close()
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        traffic.latest = self.shard
         try:
             if not self._file.closed:
                 return function(self._file.fileno(), *arguments)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -154,9 +156,32 @@ class Remote(Protocol):
 
 
 class Traffic:
-    """Bytes that this process has read from files and servers."""
+    """What this process reads from files and servers."""
 
-    total = 0
+    def __init__(self) -> None:
+        #: The bytes so far.
+        self.total = self._claimed = 0
+        #: The shard of the latest read.
+        self.latest: Shard | None = None
+        self._requests: dict[object, Shard] = {}
+
+    def unclaimed(self) -> int:
+        """The bytes since the last call, so that no two loaders count the same ones."""
+        before, self._claimed = self._claimed, self.total
+        return self._claimed - before
+
+    @contextmanager
+    def request(self, shard: Shard) -> Iterator[None]:
+        key = object()
+        self._requests[key] = self.latest = shard
+        try:
+            yield
+        finally:
+            del self._requests[key]
+
+    def awaited_shard(self) -> Shard | None:
+        """The shard of the oldest request that is still open, or else of the latest read."""
+        return next(iter(self._requests.copy().values()), self.latest)
 
 
 traffic = Traffic()

@@ -35,6 +35,7 @@ from hf_shardsafe.pipeline.chunks import Chunks, chunked
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.origin import batch_origin, origin_of, row_like, traced
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.stopwatch import timed_function
 
 
 class _Batch(NamedTuple):
@@ -132,10 +133,12 @@ class _BatchedCall(TakesLazyRows):
             (context, inputs, batch.indices if self.as_lists else batch.indices[0], batch.rows)
             for batch, inputs in zip(batches, given, strict=True)
         ]
+        stage = call.stage("filter" if isinstance(self, FilterBatches) else "map")
         if call.is_async:
-            results = await_all(context, [call.run_async(*one) for one in arguments])
+            calls = [call.run_async(*one) for one in arguments]
+            results = timed_function(stage, batches[0].rows[0] if batches else None, await_all, context, calls)
         else:
-            results = [self._outcome(*one) for one in arguments]
+            results = [timed_function(stage, one[-1][0], self._outcome, *one) for one in arguments]
         return list(map(_Attempt, batches, shown, given, results))
 
     def _outcome(self, context: Context, given: Any, indices: int | list[int], rows: list[Row]) -> Any:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -121,6 +123,17 @@ class Call:
     @property
     def is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function)
+
+    def stage(self, step: str) -> str:
+        """What `loader.stats()` calls this function as the work of a step, such as "map(tokenize)"."""
+        function = self.function
+        while isinstance(function, partial):
+            function = function.func
+        name = getattr(function, "__name__", type(function).__name__)
+        if name == "<lambda>":
+            code = function.__code__
+            name = f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+        return f"{step}({name})"
 
     @property
     def is_bare(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from hf_shardsafe.decode.aliases import Row
@@ -24,6 +25,7 @@ from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.map import RowOp
 from hf_shardsafe.pipeline.origin import plain_copy
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.stopwatch import DECODE, stage_named, timed, timed_function
 
 
 def needs_of_call(call: Call, above: Needs, *, filters: bool = False) -> Needs:
@@ -61,17 +63,26 @@ class MapRows(RowOp, TakesLazyRows):
         return self._counted(context, results) if self.call.skips else results
 
     def _called(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
-        """The loop is hot, so it spells out `copy_for_function`, `run` and `merged` for the commonest case."""
+        """The loop is hot, so it spells out `copy_for_function`, `run`, `merged` and `timed_function`."""
         call = self.call
         function, removes = call.function if call.is_bare else None, bool(call.remove_columns)
+        stage = stage_named(call.stage("map"))
         for index, row in enumerate(rows, first):
             if row is None:
                 yield None
                 continue
             is_lazy = type(row) is LazyRow
             given = row.copy() if is_lazy else plain_copy(row)
+            if stage is not None:
+                stage.row = row
+                began = perf_counter()
             try:
-                result = function(given) if function else call.run(context, given, index, (row,))
+                try:
+                    result = function(given) if function else call.run(context, given, index, (row,))
+                finally:
+                    if stage is not None:
+                        stage.seconds += perf_counter() - began
+                        stage.row = None
             except Exception as error:
                 if not self._dropped(context, error, row):
                     raise
@@ -89,7 +100,8 @@ class MapRows(RowOp, TakesLazyRows):
             present = {index: row for index, row in chunk if row is not None}
             given = {index: copy_for_function(row) for index, row in present.items()}
             calls = [call.run_async(context, given[index], index, (row,)) for index, row in present.items()]
-            outcomes = dict(zip(present, await_all(context, calls), strict=True))
+            results = timed_function(call.stage("map"), next(iter(present.values()), None), await_all, context, calls)
+            outcomes = dict(zip(present, results, strict=True))
             for index, row in chunk:
                 outcome = outcomes.get(index)
                 if row is None:
@@ -128,6 +140,10 @@ class KeepRow(TakesLazyRows):
     #: Whether judging is just `function(row)`, which is worth a path of its own.
     takes_plain_row: bool = False
 
+    @property
+    def stage(self) -> str:
+        return self.call.stage("filter")
+
     def needs(self, above: Needs) -> Needs:
         return needs_of_call(self.call, above, filters=True)
 
@@ -148,7 +164,7 @@ class KeepRow(TakesLazyRows):
             given = copy_for_function(presented(row, convert) if convert else row)
             keep = bool(self.call.run(context, given, index, (row,)))
             if keep and is_lazy and self.finishes:
-                decode_all(row)
+                timed(DECODE, decode_all, row)
         except Exception as error:
             if skipped_as_damaged(error, context):
                 return False
