@@ -51,6 +51,8 @@ class StockRows(RowOp, TakesLazyRows, DecodesValues):
         return replace(self, asked=above)
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row]:
+        if not self.media and not self.asked.traced:
+            return (record.row for record in rows)
         return map(partial(self._row, context), rows)
 
     def _row(self, context: Context, record: StockRecord) -> Row:

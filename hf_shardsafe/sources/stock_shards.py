@@ -119,10 +119,12 @@ def _marks(row: Row) -> tuple[int, ...]:
     """A short checksum for each column of text or integers. Augmentation mostly changes the other kinds."""
     marks = []
     for value in row.values():
-        is_flat_list = isinstance(value, list) and value and isinstance(value[0], str | int)
-        if is_flat_list or isinstance(value, str | int):
-            shown = value if isinstance(value, int) else (len(value), value[-_MARKED_ITEMS:])
-            marks.append(zlib.crc32(ascii(shown).encode()) & 0xFFFF)
+        if isinstance(value, str):
+            marks.append(zlib.crc32(value[-_MARKED_ITEMS:].encode(errors="replace"), len(value)) & 0xFFFF)
+        elif isinstance(value, int):
+            marks.append(zlib.crc32(b"%d" % value) & 0xFFFF)
+        elif isinstance(value, list) and value and isinstance(value[0], str | int):
+            marks.append(zlib.crc32(ascii(value[-_MARKED_ITEMS:]).encode(), len(value)) & 0xFFFF)
     return tuple(marks[:_MARKED_COLUMNS])
 
 
