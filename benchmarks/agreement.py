@@ -10,10 +10,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from hf_shardsafe.checkpoint.progress import RankProgress
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.loading.barrier import Decision, StepBarrier, StepReport, Verdict
-from hf_shardsafe.loading.progress import RankProgress
 from hf_shardsafe.loading.workload import Channel
 from hf_shardsafe.pipeline.indexed import UnreadIndexes
 from hf_shardsafe.plan.schedule import Read

@@ -14,6 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("hf_shardsafe.DataLoader needs PyTorch. Install the package with its [torch] extra.") from error
 
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.distributed.job import checked_split
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import any_stream, spec_of
@@ -24,7 +25,6 @@ from hf_shardsafe.integrations.workers import TorchWorkers
 from hf_shardsafe.loading.bookmarks import Trail
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
 from hf_shardsafe.loading.fixed_epochs import FixedEpochs
-from hf_shardsafe.loading.state import State
 
 
 class DataLoader(data.DataLoader[Any]):

@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+from hf_shardsafe.checkpoint import state
+from hf_shardsafe.checkpoint.progress import Details, Progress, RankProgress
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import JobError, Once, warn
-from hf_shardsafe.loading import state
 from hf_shardsafe.loading.barrier import Barrier, Decision, StepReport, Verdict, copies_positions
 from hf_shardsafe.loading.planned import BatchRows, Step
-from hf_shardsafe.loading.progress import Details, Progress, RankProgress
 from hf_shardsafe.loading.rebalancing import PADDING_TOLERATED, Referee, deal_out
 from hf_shardsafe.loading.task import Delivery, PaddingTask, Setting, StreamTask, Workers
 from hf_shardsafe.loading.workload import Workload

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple, Protocol
 
+from hf_shardsafe.checkpoint.progress import RankProgress, RankTexts
 from hf_shardsafe.distributed.job import RankInfo, process_id
 from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
-from hf_shardsafe.loading.progress import RankProgress, RankTexts
 from hf_shardsafe.loading.workload import Channel
 from hf_shardsafe.pipeline.streaming import Position, dump_position
 

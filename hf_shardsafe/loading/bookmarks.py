@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple, Protocol
 
-from hf_shardsafe.loading.progress import Progress
+from hf_shardsafe.checkpoint.progress import Progress
 
 Batches = Generator[object, None, None]
 

@@ -7,15 +7,15 @@ from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from hf_shardsafe.checkpoint import state
+from hf_shardsafe.checkpoint.progress import Details, Progress
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.errors import Once, ShardSafeError, warn
-from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import AgreedSteps, check_can_continue, describe_start
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.bookmarks import Bookmark
 from hf_shardsafe.loading.planned import BatchRows, PlannedSteps, Steps
-from hf_shardsafe.loading.progress import Details, Progress
 from hf_shardsafe.loading.restoring import restore
-from hf_shardsafe.loading.state import State
 from hf_shardsafe.loading.task import Order, Setting, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.pipeline.node import Node

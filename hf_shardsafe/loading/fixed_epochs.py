@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import replace
 
+from hf_shardsafe.checkpoint.progress import Progress
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.loading.bookmarks import Bookmark
 from hf_shardsafe.loading.epochs import Epochs
-from hf_shardsafe.loading.progress import Progress
 
 
 def _passes(data: Epochs, *, evaluating: bool) -> Generator[object, None, None]:

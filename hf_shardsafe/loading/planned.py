@@ -6,8 +6,8 @@ import logging
 from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
+from hf_shardsafe.checkpoint.progress import Progress
 from hf_shardsafe.errors import Once
-from hf_shardsafe.loading.progress import Progress
 from hf_shardsafe.loading.task import PLANS, Delivery, Order, PlannedTask, Setting, Workers
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node

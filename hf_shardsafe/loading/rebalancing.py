@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from hf_shardsafe.checkpoint.progress import RankProgress
 from hf_shardsafe.loading.barrier import Decision, StepReport, Verdict
-from hf_shardsafe.loading.progress import RankProgress
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Position
 from hf_shardsafe.plan.schedule import Topology

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from hf_shardsafe.checkpoint import state
+from hf_shardsafe.checkpoint.legacy.positions_1 import migrated
+from hf_shardsafe.checkpoint.merging import merged
+from hf_shardsafe.checkpoint.progress import FIELDS, KnownRanks, Progress, RankProgress
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import StateError
-from hf_shardsafe.loading import state
 from hf_shardsafe.loading.agreed import first_consumers, starting_point
-from hf_shardsafe.loading.merging import merged
-from hf_shardsafe.loading.progress import FIELDS, KnownRanks, Progress, RankProgress
-from hf_shardsafe.loading.state import State
 from hf_shardsafe.loading.task import Order
 from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.rank_split import RankSplit
 from hf_shardsafe.pipeline.streaming import damaged_state
 from hf_shardsafe.reader.context import reading
-from hf_shardsafe.sources.version_1 import migrated
 
 
 class Restored(NamedTuple):

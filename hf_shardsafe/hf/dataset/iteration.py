@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hf_shardsafe import compat
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
@@ -20,7 +21,6 @@ from hf_shardsafe.hf.ranks import send_pending
 from hf_shardsafe.integrations import callers, dataset_hooks
 from hf_shardsafe.integrations.accelerate import loaders as accelerate_loaders
 from hf_shardsafe.loading.consistency import confirm_same_data
-from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.indexed import by_index

@@ -10,17 +10,17 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hf_shardsafe.checkpoint import state
+from hf_shardsafe.checkpoint.legacy.positions_1 import migrated
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.errors import StateError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
-from hf_shardsafe.loading import state
-from hf_shardsafe.loading.state import State
 from hf_shardsafe.pipeline.indexed import UnreadIndexes, after, by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state, expect, load_position
 from hf_shardsafe.plan.padding_last import padded_last
 from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.sources.version_1 import migrated
 
 _FIELDS = {1: ("epoch", "reader", "position"), 2: ("epoch", "world_size", "readers")}
 _ANY_RANK = "any rank"

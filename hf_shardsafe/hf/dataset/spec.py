@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_shardsafe.checkpoint.legacy.positions_1 import under_version_1_rules
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
@@ -29,7 +30,6 @@ from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.rank_split import split_below_maps
 from hf_shardsafe.pipeline.source import shard_count
 from hf_shardsafe.plan.schedule import Remainder, quota
-from hf_shardsafe.sources.version_1 import under_version_1_rules
 from hf_shardsafe.storage.session import Session
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from hf_shardsafe import compat
+from hf_shardsafe.checkpoint.legacy.positions_1 import migrated, under_version_1_rules
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
@@ -17,7 +18,6 @@ from hf_shardsafe.pipeline.shuffle import shuffled
 from hf_shardsafe.pipeline.slice.rules import sharded
 from hf_shardsafe.pipeline.streaming import Consumer, dump_position, load_position
 from hf_shardsafe.reader.context import reading
-from hf_shardsafe.sources.version_1 import migrated, under_version_1_rules
 from hf_shardsafe.storage.stopping import closed_at_exit
 
 _WINDOW = 100  # the stock buffer above does the rest

@@ -12,15 +12,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from hf_shardsafe.checkpoint.data_marks import marks_of, what_changed
+from hf_shardsafe.checkpoint.legacy.positions_1 import under_version_1_rules
+from hf_shardsafe.checkpoint.legacy.shards_1 import as_version_1
 from hf_shardsafe.errors import StateError, printable
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.loading.data_marks import marks_of, what_changed
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.hashing import digest
-from hf_shardsafe.reader.version_1 import as_version_1
 from hf_shardsafe.sources.shard_files import ShardFiles
-from hf_shardsafe.sources.version_1 import under_version_1_rules
 
 #: What `state_dict()` returns. It comes back from a file, so nothing is known of its values.
 State = dict[str, Any]

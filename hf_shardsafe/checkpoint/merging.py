@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from hf_shardsafe.checkpoint.progress import KnownRanks, Progress, RankProgress
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import StateError, warn
-from hf_shardsafe.loading.progress import KnownRanks, Progress, RankProgress
 from hf_shardsafe.plan.schedule import Stage, Topology
 
 #: Where a rank stands before its first step on a topology.

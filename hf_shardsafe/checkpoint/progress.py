@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hf_shardsafe.loading.state import State
+from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.pipeline.streaming import Position, damaged_state, dump_position, load_position
 from hf_shardsafe.plan.schedule import Stage, Topology
 
