@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from hf_shardsafe.checkpoint.state import State
+from hf_shardsafe.checkpoint.state import STATE_VERSION, State, reading_a_state
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Position, damaged_state, dump_position, load_position
-from hf_shardsafe.plan.schedule import Stage, Topology
+from hf_shardsafe.plan.runs import END
+from hf_shardsafe.plan.schedule import Remainder, Stage, Topology
 
-#: The keys of a loader's state, in each version.
-FIELDS = {
-    1: ("order", "epoch", "finished", "history", "ranks"),
-    2: ("order", "epoch", "finished", "history", "ranks", "details"),
-}
+#: More workers than any job has. A state that claims more is refused before anything is planned for it.
+MOST_CONSUMERS = 1 << 20
 #: A `RankProgress` as text for each rank. None is a rank that the saving process could not hear from.
 RankTexts = tuple[str | None, ...]
 
@@ -43,17 +42,26 @@ class RankProgress(NamedTuple):
     @classmethod
     def load(cls, text: str) -> RankProgress:
         head, *workers = text.split("\n")
-        try:
-            return cls(tuple(map(load_position, workers)), **json.loads(head))
-        except (ValueError, TypeError):
-            raise damaged_state() from None
+        with reading_a_state():
+            progress = cls(tuple(map(load_position, workers)), **json.loads(head))
+            if not (_is_count(progress.turn) and _is_count(progress.padded) and isinstance(progress.pads_from, str)):
+                raise ValueError
+            return progress
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    """The pipeline that finishes a resumed epoch, where that is not the one that the user has written."""
+
+    node: Node
+    #: The state version that began the epoch.
+    rules: int = STATE_VERSION
 
 
 class Details(NamedTuple):
     """A state only holds those that differ from these defaults."""
 
-    #: The state version that began the epoch.
-    rules: int = 2
+    course: Course | None = None
     #: The world size that the epoch began on, which its shuffle was cut for.
     shuffled_for: int = 1
     #: Rows that padding has repeated so far.
@@ -96,6 +104,16 @@ class Progress:
         return replace(self, finished=True, ranks=_no_ranks)
 
     @property
+    def is_fresh(self) -> bool:
+        """Whether the epoch is yet to be laid out, for whichever topology begins it."""
+        return not self.history and not self.details.course
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the epoch has had batches."""
+        return bool(self.history)
+
+    @property
     def steps_taken(self) -> int:
         """By rank 0, on all of the epoch's topologies."""
         return sum(stage.steps_of(0) for stage in self.history)
@@ -107,29 +125,30 @@ class Progress:
 
     def stored(self) -> State:
         details = {name: n for name, n in self.details._asdict().items() if n != Details._field_defaults[name]}
+        if (course := details.pop("course", None)) and course.rules != STATE_VERSION:
+            details["rules"] = course.rules
         return {
             "epoch": self.epoch,
             "finished": self.finished,
-            "history": [_words({**stage.topology._asdict(), "steps": stage.steps}) for stage in self.history],
-            "details": _words(details),
+            "history": [to_words({**stage.topology._asdict(), "steps": stage.steps}) for stage in self.history],
+            "details": to_words(details),
             "ranks": list(self.ranks()),
         }
 
     @classmethod
     def restored(cls, state: State) -> Progress:
-        """The `ranks` of version 1 are left for the caller, since reading them takes the pipeline."""
-        try:
-            if state["version"] == 1:
-                stages, details, ranks = map(dict, state["history"]), Details(rules=1), []
-            else:
-                stages, details = map(_from_words, state["history"]), Details(**_from_words(state["details"]))
-                ranks = state["ranks"]
-            if not all(text is None or isinstance(text, str) for text in ranks):
-                raise TypeError
-            history = tuple(map(_stage, stages))
-            return cls(int(state["epoch"]), bool(state["finished"]), history, details, KnownRanks(tuple(ranks)))
-        except (KeyError, TypeError, ValueError, AttributeError):
-            raise damaged_state() from None
+        """The progress in a state of today's form, with no `course`."""
+        with reading_a_state():
+            counts = {name: value for name, value in from_words(state["details"]).items() if name != "rules"}
+            details, ranks = Details(**counts), tuple(state["ranks"])
+            if details.course or not all(map(_is_count, [state["epoch"], *counts.values()])):
+                raise ValueError
+            if not 1 <= details.shuffled_for <= MOST_CONSUMERS or not all(
+                isinstance(text, str | None) for text in ranks
+            ):
+                raise ValueError
+            history = tuple(_stage(from_words(text)) for text in state["history"])
+            return cls(state["epoch"], state["finished"], history, details, KnownRanks(ranks))
 
 
 @dataclass(frozen=True)
@@ -140,7 +159,7 @@ class KnownRanks:
         return self.texts
 
 
-def _words(values: State) -> str:
+def to_words(values: State) -> str:
     """As "world_size=4 remainder=pad steps=[3,5]"."""
     compact = (",", ":")
     return " ".join(
@@ -149,15 +168,23 @@ def _words(values: State) -> str:
     )
 
 
-def _from_words(text: str) -> State:
+def from_words(text: str) -> State:
     pairs = (word.split("=") for word in text.split())
     return {name: value if name == "remainder" else json.loads(value) for name, value in pairs}
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < END
 
 
 def _stage(fields: State) -> Stage:
     steps, topology = fields.pop("steps"), Topology(**fields)
     counts: Sequence[int] = [steps] if isinstance(steps, int) else steps
-    sound = min(topology.world_size, topology.num_workers, topology.batch_size) >= 1 and min(counts) >= 0
-    if not sound or (counts is steps and len(counts) != topology.world_size):
+    sizes = topology.world_size, topology.num_workers, topology.batch_size
+    if not all(map(_is_count, [*sizes, *counts])) or 0 in sizes or topology.remainder not in get_args(Remainder):
+        raise ValueError(fields)
+    if (consumers := topology.world_size * topology.num_workers) > MOST_CONSUMERS:
+        raise damaged_state(f"it claims {consumers:,} workers in all, and the limit is {MOST_CONSUMERS:,}")
+    if counts is steps and len(counts) != topology.world_size:
         raise ValueError(fields)
     return Stage(topology, steps if isinstance(steps, int) else tuple(steps))

@@ -7,25 +7,31 @@ and only loads the keys that it finds in a fresh state.
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from hf_shardsafe.checkpoint.data_marks import marks_of, what_changed
-from hf_shardsafe.checkpoint.legacy.positions_1 import under_version_1_rules
-from hf_shardsafe.checkpoint.legacy.shards_1 import as_version_1
-from hf_shardsafe.errors import StateError, printable
+from hf_shardsafe.errors import ShardSafeError, StateError, printable
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
+from hf_shardsafe.pipeline.streaming import damaged_state
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.sources.shard_files import ShardFiles
 
 #: What `state_dict()` returns. It comes back from a file, so nothing is known of its values.
 State = dict[str, Any]
 
-STATE_VERSION = 2
+STATE_VERSION = 3
+
+_COMMON = {"data": str, "shards": list, "steps": str, "seeds": list, "epoch": int}
+_KEYS: dict[str, dict[str, type]] = {
+    "loader": {**_COMMON, "order": str, "finished": bool, "history": list, "details": str, "ranks": list},
+    "dataset": {**_COMMON, "world_size": int, "readers": dict},
+}
+_ITEMS = {"seeds": int, "shards": str}
+_ALSO_TAKEN: dict[type, Any] = {list: list | tuple, dict: Mapping}
 
 logger = logging.getLogger("hf_shardsafe")
 
@@ -38,7 +44,7 @@ def _catalogs(node: Node) -> list[Catalog]:
     return [source.catalog for source in sources_of(node) if isinstance(source, ShardFiles)]
 
 
-def _data(node: Node) -> str:
+def data_of(node: Node) -> str:
     sources = _catalogs(node)
     return f"{sum(len(catalog.shards) for catalog in sources)} shards, {digest([c.identity for c in sources])}"
 
@@ -55,24 +61,44 @@ def describe(node: Node, kind: str) -> State:
     return {
         "version": STATE_VERSION,
         "kind": kind,
-        "data": _data(node),
+        "data": data_of(node),
         "shards": [marks_of(catalog) for catalog in _catalogs(node)],
         "steps": node.signature(),
         "seeds": node.seeds(),
     }
 
 
-def check_kind(state: object, kind: str, needed: Mapping[int, Sequence[str]]) -> State:
-    """`needed` has the kind's own keys in each version."""
+@contextmanager
+def reading_a_state() -> Iterator[None]:
+    """Turns what a value of the wrong form raises into the error for a damaged state."""
+    try:
+        yield
+    except ShardSafeError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError):
+        raise damaged_state() from None
+
+
+def check_keys(state: State, types: Mapping[str, type]) -> None:
+    if missing := [name for name in types if name not in state]:
+        raise StateError(f"Cannot resume: the state lacks {missing}. Pass it on as state_dict() returned it.")
+    for name, kind in types.items():
+        value = state[name]
+        fits = isinstance(value, _ALSO_TAKEN.get(kind, kind))
+        if not fits or (name in _ITEMS and not all(isinstance(item, _ITEMS[name]) for item in value)):
+            raise damaged_state(f"its {name!r} is of the wrong type")
+
+
+def check_kind(state: object, kind: str) -> State:
+    """`state` as a dict, if it is that of a "loader" or a "dataset" in a version that this release knows."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"Cannot resume: this is not a state from the state_dict() of an hf_shardsafe {kind}.")
-    if state["version"] not in (1, STATE_VERSION):
+    if type(state["version"]) is not int or not 1 <= state["version"] <= STATE_VERSION:
         raise refusal("format version", state["version"], STATE_VERSION, "Upgrade hf_shardsafe.")
     if state.get("kind") != kind:
         raise refusal("kind", state.get("kind"), kind, "Load a state into the kind of object that saved it.")
-    common = ("data", "bytes" if state["version"] == 1 else "shards", "steps", "seeds")
-    if missing := [name for name in (*common, *needed[state["version"]]) if name not in state]:
-        raise StateError(f"Cannot resume: the state lacks {missing}. Pass it on as state_dict() returned it.")
+    if state["version"] == STATE_VERSION:
+        check_keys(dict(state), _KEYS[kind])
     return dict(state)
 
 
@@ -80,10 +106,10 @@ def _data_refusal(state: State, node: Node) -> StateError | None:
     same_files = "Use the same files in the same order, or start the epoch without this state."
     sources = _catalogs(node)
     finding = None
-    if len(state.get("shards", ())) == len(sources) and state["data"].split()[0] == _data(node).split()[0]:
+    if len(state.get("shards", ())) == len(sources) and state["data"].split()[0] == data_of(node).split()[0]:
         finding = next(filter(None, map(what_changed, sources, state["shards"])), None)
-    if state["data"] != _data(node):
-        return refusal("the data", state["data"], _data(node), f"{finding}. {same_files}" if finding else same_files)
+    if state["data"] != data_of(node):
+        return refusal("the data", state["data"], data_of(node), f"{finding}. {same_files}" if finding else same_files)
     if finding:
         return StateError(printable(f"Cannot resume: since the state was saved, {finding}. {same_files}"))
     if None not in (state.get("bytes"), _total_bytes(node)) and state["bytes"] != _total_bytes(node):
@@ -98,7 +124,7 @@ def check_pipeline(state: State, node: Node, *, epoch_is_over: bool) -> bool:
         raise problem
     if problem:
         message = "The data has changed since the state was saved (%s; now %s). Its epoch was over, so it is used."
-        logger.warning(message, printable(str(state["data"])), _data(node))
+        logger.warning(message, printable(str(state["data"])), data_of(node))
     elif state["steps"] != node.signature():
         fix = "Apply the same steps."
         if str(state["steps"]).count("bytes") != node.signature().count("bytes"):
@@ -116,21 +142,3 @@ def checked_seeds(saved: Sequence[int], node: Node) -> list[int]:
     if len(saved) != len(shuffles) or any(differ):
         raise refusal("the seeds", saved, node.seeds(), "Shuffle with the seed of the run that saved it.")
     return list(saved)
-
-
-def as_version_1_read_it(node: Node, state: State) -> Node:
-    """The pipeline as it must be to finish an epoch that a state of version 1 has begun."""
-    node = under_version_1_rules(node)
-    candidate = node.map_tree(partial(_version_1_source, plain_names_only=False))
-    if state["data"] != _data(candidate):
-        fewer = node.map_tree(partial(_version_1_source, plain_names_only=True))
-        return fewer if state["data"] == _data(fewer) else candidate
-    return candidate
-
-
-def _version_1_source(node: Node, *, plain_names_only: bool) -> Node:
-    if not isinstance(node, ShardFiles):
-        return node
-    catalog = as_version_1(node.catalog, plain_names_only=plain_names_only)
-    parsing = replace(node.parsing, keep_hidden=catalog.parsing.keep_hidden, usual=catalog.parsing.usual)
-    return replace(node, catalog=catalog, parsing=parsing)

@@ -33,11 +33,6 @@ logger = logging.getLogger("hf_shardsafe")
 _ALL_HAVE_A_BATCH = Decision(Verdict())
 
 
-def why_rows_stay(node: Node, progress: Progress) -> str:
-    """The name of what keeps unread rows from moving to another consumer. Empty if they may move."""
-    return "a state of version 1" if progress.details.rules == 1 else node.tied_to_topology()
-
-
 def _continues(progress: Progress, topology: Topology, me: RankInfo) -> bool:
     """Whether the progress was saved on this topology, so that each worker can take up its own position."""
     texts = progress.ranks()
@@ -63,7 +58,7 @@ def check_can_continue(node: Node, progress: Progress, topology: Topology, me: R
     texts, continues = progress.ranks(), _continues(progress, topology, me)
     if not texts:
         raise damaged_state()
-    if not continues and (obstacle := why_rows_stay(node, progress)):
+    if not continues and (obstacle := node.tied_to_topology()):
         saved = {**progress.history[-1].topology._asdict(), "world_size": len(texts)}
         fix = f"After {obstacle}, only the same topology can continue an epoch."
         raise state.refusal("the topology", saved, {**topology._asdict(), "world_size": me.world_size}, fix)
@@ -106,6 +101,7 @@ class _OwnBatches:
     def __init__(self, node: Node, setting: Setting, workers: Workers) -> None:
         self._node, self._setting, self._workers = node, setting, workers
         self._running: Generator[Delivery, None, None] | None = None
+        self.has_rebalanced = False
 
     def move_to(self, progress: RankProgress, *, is_rest: bool = True) -> None:
         self.close()
@@ -128,7 +124,7 @@ class _OwnBatches:
             before, positions[report.worker] = positions[report.worker], report.position
             turn = self.progress.turn if report.final else (report.worker + 1) % len(positions)
             self.progress = self.progress._replace(positions=tuple(positions), turn=turn)
-            if report.unrepeatable:
+            if report.unrepeatable and self.has_rebalanced:  # after a resume, a changed function is no sign
                 self.progress = self.progress._replace(rows_must_stay=True)
             if not report.final:
                 if may_move and self._is_good_to_pad_from(step, report.rows):
@@ -174,13 +170,13 @@ class AgreedSteps:
         self._padding_size = 1 if evaluating and not self._topology.drop_last else self._topology.batch_size
         self._context = Context(Session(), (start.epoch,), ranks=setting.shuffled_for, visit=(start.epoch,))
         self._own, self._has_begun = _OwnBatches(workload.node, setting, workers), False
-        self._obstacle = why_rows_stay(workload.node, start)
+        self._obstacle = workload.node.tied_to_topology()
         self._last_steps: deque[Progress] = deque(maxlen=2)
 
     def take(self) -> Step | None:
         if not self._has_begun:  # only now, so that `close` tells the others if it fails
             start = starting_point(self._workload.node, self.progress, self._topology, self._me)
-            self._own.move_to(start, is_rest=bool(self.progress.history))
+            self._own.move_to(start, is_rest=not self.progress.is_fresh)
             self._has_begun = True
         delivery, report, verdict, details = self._agree()
         if self._stops(verdict, report, details):
@@ -219,6 +215,7 @@ class AgreedSteps:
                 return delivery, report, verdict, details
             rounds.append(verdict.exhausted)
             own.move_to(moved)
+            own.has_rebalanced = True
             if self._workload.channel:  # among one rank's workers, it concerns no other rank's state
                 details = details._replace(redistributions=details.redistributions + 1)
 

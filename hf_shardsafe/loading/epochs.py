@@ -9,16 +9,15 @@ from typing import Protocol
 
 from hf_shardsafe.checkpoint import state
 from hf_shardsafe.checkpoint.progress import Details, Progress
+from hf_shardsafe.checkpoint.restoring import Resumer, restore
 from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.errors import Once, ShardSafeError, warn
-from hf_shardsafe.loading.agreed import AgreedSteps, check_can_continue, describe_start
+from hf_shardsafe.loading.agreed import AgreedSteps, check_can_continue, describe_start, starting_point
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.bookmarks import Bookmark
 from hf_shardsafe.loading.planned import BatchRows, PlannedSteps, Steps
-from hf_shardsafe.loading.restoring import restore
 from hf_shardsafe.loading.task import Order, Setting, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
-from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.plan.schedule import Topology
 
 
@@ -90,7 +89,7 @@ class _ReplayWatch:
 
 
 def _bookmark(progress: Progress) -> Bookmark:
-    return Bookmark(progress, progress.epoch + progress.finished, bool(progress.history) and not progress.finished)
+    return Bookmark(progress, progress.epoch + progress.finished, progress.has_begun and not progress.finished)
 
 
 class Epochs:
@@ -103,7 +102,6 @@ class Epochs:
         self._assignment, self._workers, self.options = assignment, workers, options
         self.progress = Progress(epoch)
         self._loaded: Progress | None = None
-        self._version_1: Node | None = None
         self.is_set_by_user = False
         self.latest_rows = BatchRows()
         self._once, self._replays = Once(), _ReplayWatch()
@@ -116,9 +114,8 @@ class Epochs:
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_channel": None, "_old_barriers": deque()}
 
-    @property
-    def order(self) -> Order:
-        return "global" if self.options.global_order else "planned" if self._assignment.latest.is_planned else "agreed"
+    def _order(self, workload: Workload) -> Order:
+        return "agreed" if not workload.is_planned else "global" if self.options.global_order else "planned"
 
     def _topology(self, workload: Workload) -> Topology:
         options = self.options
@@ -126,9 +123,9 @@ class Epochs:
         return Topology(world_size, options.num_workers, options.batch_size, workload.remainder, options.drop_last)
 
     def _for_epoch(self, workload: Workload, progress: Progress) -> Workload:
-        if progress.details.rules == 1 and self._version_1:
-            return replace(workload, node=self._version_1)
-        return workload.with_split_lifted if self.order == "agreed" else workload
+        if course := progress.details.course:
+            return workload.of(course.node)
+        return workload if workload.is_planned else workload.with_split_lifted
 
     def steps(self) -> int | None:
         """The steps of a whole epoch. None where they are agreed at run time."""
@@ -139,12 +136,11 @@ class Epochs:
         return self._steps_after(self.next_start())
 
     def _steps_after(self, progress: Progress) -> int | None:
-        if self.order == "agreed":
+        if not self._for_epoch(self._assignment.latest, progress).is_planned:
             return None
         workload = self._for_epoch(self._assignment.prepared(), progress)
-        return PlannedSteps(
-            workload.node, self._setting(workload, progress), self.order, progress, self._workers
-        ).steps_left
+        setting = self._setting(workload, progress)
+        return PlannedSteps(workload.node, setting, self._order(workload), progress, self._workers).steps_left
 
     # Which epoch.
 
@@ -208,16 +204,21 @@ class Epochs:
             progress.ranks()
 
     def state_dict(self, progress: Progress) -> State:
-        node = self._for_epoch(self._assignment.latest, progress).node
-        return {**state.describe(node, "loader"), "order": self.order, **progress.stored()}
+        workload = self._for_epoch(self._assignment.latest, progress)
+        return {**state.describe(workload.written, "loader"), "order": self._order(workload), **progress.stored()}
 
     def load_state_dict(self, saved: object) -> None:
-        workload = self._assignment.current(common_seeds=True)
-        progress, seeds, version_1 = restore(saved, workload, self._assignment.own_seeds, self.order)
-        self._version_1 = version_1
-        if self.order == "agreed":
-            workload = self._for_epoch(workload, progress)
-            check_can_continue(workload.node, progress, self._topology(workload), workload.whole_split)
+        self._assignment.current(common_seeds=True)
+        workload = self._assignment.prepared()
+        run = Resumer(
+            written=workload.written,
+            own_seeds=self._assignment.own_seeds,
+            order_of=lambda node: self._order(workload.of(node)),
+            begin=starting_point,
+        )
+        progress, seeds = restore(saved, run)
+        if not (running := self._for_epoch(workload, progress)).is_planned:
+            check_can_continue(running.node, progress, self._topology(running), running.whole_split)
         if seeds is not None:
             self._assignment.use_seeds(seeds)
         self.progress = self._loaded = progress
@@ -266,13 +267,14 @@ class Epochs:
         return Setting(start.epoch, start.details.shuffled_for, workload.split.rank, self._topology(workload))
 
     def _steps(self, workload: Workload, start: Progress, evaluating: bool) -> Steps:
-        if not start.history and start.details.rules > 1 and self.order != "global":
+        order = self._order(workload)
+        if start.is_fresh and order != "global":
             start = replace(start, details=Details(shuffled_for=workload.split.world_size))
         setting = self._setting(workload, start)
-        if self.order == "agreed":
+        if order == "agreed":
             barrier = self._barrier(workload, start)
             return AgreedSteps(workload, setting, start, self._workers, barrier, self._once, evaluating)
-        steps = PlannedSteps(workload.node, setting, self.order, start, self._workers)
+        steps = PlannedSteps(workload.node, setting, order, start, self._workers)
         steps.mention_remainder(self._once)
         return steps
 

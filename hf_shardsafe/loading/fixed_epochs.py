@@ -15,12 +15,12 @@ def _passes(data: Epochs, *, evaluating: bool) -> Generator[object, None, None]:
     """The batches of one pass after another. As a method it would keep its loader, and so the workers, in a cycle."""
     data.continue_from(data.progress)
     while True:
-        is_whole_pass = not data.next_start().history
+        is_whole_pass = not data.next_start().has_begun
         before = data.progress
         yield from data.batches(notice_replays=False, evaluating=evaluating)
         if not data.progress.finished:
             return  # another rank has left
-        if is_whole_pass and not data.progress.history:
+        if is_whole_pass and not data.progress.has_begun:
             data.continue_from(before)
             raise ShardSafeError("steps_per_epoch needs a dataset that gives at least one batch on every rank.")
 

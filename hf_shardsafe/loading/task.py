@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.errors import JobError, ShardSafeError
-from hf_shardsafe.pipeline.checksum import found_unrepeatable
 from hf_shardsafe.pipeline.chunks import chunked
+from hf_shardsafe.pipeline.in_flight import found_unrepeatable
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, load_position, storable

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo
 from hf_shardsafe.distributed.store import JobStore
+from hf_shardsafe.pipeline.indexed import is_counted
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.rank_split import lift_splits
+from hf_shardsafe.pipeline.rank_split import has_split, lift_splits
 from hf_shardsafe.plan.schedule import Remainder
 
 
@@ -31,14 +32,21 @@ class Channel:
 class Workload:
     """The loader divides `node` by `split`. `built_in` is a split that `node` already holds."""
 
-    node: Node
+    #: The pipeline before it is set up for reading. States describe this one.
+    written: Node
+    for_reading: Callable[[Node], Node]
     split: RankInfo
     built_in: RankInfo
     remainder: Remainder
     #: None where there is no other rank, or no way to reach one.
     channel: Channel | None
-    #: Makes `node` anew for a state of version 1, since those rules change where records may be decoded.
-    node_for_version_1: Callable[[], Node]
+    #: Whether the dataset held a split that was taken out of it.
+    is_lifted: bool = False
+    _latest_other: dict[Node, Workload] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def node(self) -> Node:
+        return self.for_reading(self.written)
 
     @property
     def whole_split(self) -> RankInfo:
@@ -47,10 +55,20 @@ class Workload:
     @property
     def is_planned(self) -> bool:
         """Whether every rank's steps follow from the length. If not, the ranks agree on them at run time."""
-        ranks_are_level = self.built_in == UNSPLIT or self.remainder != "keep"
-        return self.node.is_indexed and self.node.is_dense and ranks_are_level
+        ranks_are_level = (self.built_in == UNSPLIT and not self.is_lifted) or self.remainder != "keep"
+        return is_counted(self.node) and ranks_are_level
 
     @cached_property
     def with_split_lifted(self) -> Workload:
-        lifted = None if self.built_in == UNSPLIT else lift_splits(self.node)
-        return replace(self, node=lifted, split=self.whole_split, built_in=UNSPLIT) if lifted else self
+        lifted = None if self.built_in == UNSPLIT else lift_splits(self.written)
+        return self.of(lifted) if lifted else self
+
+    def of(self, node: Node) -> Workload:
+        """The same rank's workload in another pipeline. If that holds no split, the loader makes the whole of it."""
+        if node not in self._latest_other:
+            self._latest_other.clear()
+            other = replace(self, written=node)
+            if self.built_in != UNSPLIT and not has_split(node):
+                other = replace(other, split=self.whole_split, built_in=UNSPLIT, is_lifted=True)
+            self._latest_other[node] = other
+        return self._latest_other[node]

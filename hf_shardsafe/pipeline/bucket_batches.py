@@ -1,12 +1,13 @@
 """Batches of alike rows. `plan/buckets.py` chooses them; this step remembers where the waiting rows came from.
 
 The input is thought of in stretches of up to 128 rows. A position names each stretch that still has a waiting row:
-where it begins, and which of its rows wait. A resume reads those stretches again, on this consumer or on any other.
+where it begins and ends, and which of its rows wait. A resume reads those again, on this consumer or on any other.
 """
 
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,12 +15,21 @@ from typing import NamedTuple
 
 from hf_shardsafe.errors import Once, warn
 from hf_shardsafe.pipeline.batch import MakesBatches, to_columns
-from hf_shardsafe.pipeline.checksum import note_unrepeatable
+from hf_shardsafe.pipeline.checksum import row_checksum
 from hf_shardsafe.pipeline.held_rows import weighed
+from hf_shardsafe.pipeline.in_flight import (
+    UNKNOWN_END,
+    Between,
+    deal_held,
+    falls_short,
+    holder_has_passed,
+    note_other_rows,
+    rows_until,
+)
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.origin import origin_of
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
 from hf_shardsafe.plan.buckets import BucketLimits, Buckets, Choice, Waiting
-from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context
 
 #: The column in which the step below hands over each row's `Traits`.
@@ -37,12 +47,17 @@ class Traits(NamedTuple):
 
 @storable
 class Stretch(NamedTuple):
-    """`rows` rows from `input` on. Bit i of the hex number `waiting` is set if row i has not been given out."""
+    """`rows` rows from `input` up to `end`. Bit i of the hex number `waiting` is set if row i has not been given out.
+
+    `checksum` covers the rows' keys, and `contents` the values of those that are not one record each.
+    """
 
     input: Position
     rows: int
     checksum: int
     waiting: str
+    end: Position | None = UNKNOWN_END
+    contents: int = 0
 
     def waiting_rows(self) -> list[int]:
         mask = int(self.waiting, 16)
@@ -56,6 +71,19 @@ class Stretch(NamedTuple):
 class UnreadBuckets(NamedTuple):
     stretches: tuple[Stretch, ...] = ()
     input: Position | None = None
+
+    @property
+    def rows_held(self) -> int:
+        return sum(int(stretch.waiting, 16).bit_count() for stretch in self.stretches)
+
+    def held_from(self) -> list[Between]:
+        return [Between(stretch.input, stretch.end) for stretch in self.stretches]
+
+    def only_held(self) -> UnreadBuckets:
+        return UnreadBuckets(self.stretches)
+
+    def has_passed(self, end: UnreadBuckets) -> bool:
+        return holder_has_passed(self, end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,19 +108,23 @@ class BucketBatches(OneInput, Streamer, MakesBatches):
 
     def unread(self, context: Context, position: Position) -> float:
         saved = expect(UnreadBuckets, position)
-        waiting = sum(len(stretch.waiting_rows()) for stretch in saved.stretches)
-        return (waiting + self.child.streamer.total_unread(context, [saved.input])) / self.rows_per_batch
+        return (saved.rows_held + self.child.streamer.total_unread(context, [saved.input])) / self.rows_per_batch
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         saved = [expect(UnreadBuckets, position) for position in positions]
         stretches = [stretch for one in saved for stretch in one.stretches]
         waiting = [stretch.waiting_rows() for stretch in stretches]
         inputs = self.child.streamer.divide(context, [one.input for one in saved], parts)
+        rows_after = self.child.streamer.total_unread(context, [one.input for one in saved])
         result: list[Position | None] = []
-        for cuts, rest in zip(cut_evenly(list(map(len, waiting)), parts), inputs, strict=True):
+        for cuts, rest in zip(deal_held(list(map(len, waiting)), parts, rows_after), inputs, strict=True):
             mine = tuple(stretches[cut.item].with_only(waiting[cut.item][cut.start : cut.stop]) for cut in cuts)
             result.append(UnreadBuckets(mine, rest) if mine or rest else None)
         return result
+
+
+#: The checksum of a stretch that stands for input which has not been read yet.
+_UNREAD = -1
 
 
 @dataclass(eq=False)
@@ -103,30 +135,49 @@ class _OpenStretch:
     rows: int = 0
     checksum: int = 0
     waiting: int = 0
+    end: Position | None = None
+    contents: int = 0
+
+    @classmethod
+    def of(cls, saved: Stretch) -> _OpenStretch:
+        return cls(saved.input, saved.rows, saved.checksum, int(saved.waiting, 16), saved.end, saved.contents)
 
     def frozen(self) -> Stretch:
-        return Stretch(self.input, self.rows, self.checksum, f"{self.waiting:x}")
+        return Stretch(self.input, self.rows, self.checksum, f"{self.waiting:x}", self.end, self.contents)
+
+    def add(self, given: Row) -> _Held:
+        """Count a row that waits."""
+        bit, traits = 1 << self.rows, given.pop(TRAITS)
+        self.rows += 1
+        self.waiting |= bit
+        self.checksum = zlib.crc32(traits.record_key.encode(errors="replace"), self.checksum)
+        if (origin := origin_of(given)) is None or origin.part is not None:
+            self.contents = row_checksum(given, self.contents)
+        row, nbytes = weighed(given)
+        return _Held(row, nbytes, traits, self, bit)
+
+    def is_same_as(self, again: _OpenStretch) -> bool:
+        return (self.rows, self.checksum) == (again.rows, again.checksum) and self.contents in (0, again.contents)
 
 
 class _Held(NamedTuple):
     row: Row
+    nbytes: int
+    traits: Traits
     stretch: _OpenStretch
     bit: int
-
-
-def _checksum(row: Row, so_far: int) -> int:
-    return zlib.crc32(row[TRAITS].record_key.encode(errors="replace"), so_far)
 
 
 class _Cursor:
     def __init__(self, step: BucketBatches, context: Context, start: UnreadBuckets) -> None:
         self._step, self._context = step, context
-        resumed = (_OpenStretch(s.input, s.rows, s.checksum, int(s.waiting, 16)) for s in start.stretches)
-        self._stretches = dict.fromkeys(resumed)  # a set that keeps its order
-        self._resumed_rows = sum(stretch.waiting.bit_count() for stretch in self._stretches)
+        self._stretches = dict.fromkeys(map(_OpenStretch.of, start.stretches))  # a set that keeps its order
+        self._to_read_again = deque(self._stretches)
+        self._resumed_rows = start.rows_held
         self._input = start.input
         self._below: Stream | None = None
-        self._is_reading_input = False
+        #: The stretch that new rows are added to, once the saved ones have been read again.
+        self._latest: _OpenStretch | None = None
         self._buckets = Buckets(step.limits)
         self._held: dict[int, _Held] = {}
 
@@ -135,31 +186,41 @@ class _Cursor:
             self._below = self._step.child.streamer.stream(self._context, position)
         return self._below
 
-    def _read_again(self, stretch: _OpenStretch) -> Iterator[_Held]:
-        kept, checksum, count = [], 0, 0
-        for count, row in enumerate(islice(self._stream_at(stretch.input).rows, stretch.rows), 1):
-            checksum = _checksum(row, checksum)
-            if stretch.waiting & (bit := 1 << (count - 1)):
-                kept.append(_Held(weighed(row)[0], stretch, bit))
-        if (count, checksum) != (stretch.rows, stretch.checksum):
-            effect = f"So the {self._resumed_rows} rows that waited for this reader are replaced by others"
-            note_unrepeatable(self._context, "bucket_batches()", effect)
-            stretch.rows, stretch.checksum, stretch.waiting = count, checksum, sum(held.bit for held in kept)
-        yield from kept
+    def _read_again(self, saved: _OpenStretch) -> list[_Held]:
+        """The rows that waited. If the stretch now has other rows, it is read once more, and all of them wait."""
+        below, again = self._stream_at(saved.input), _OpenStretch(saved.input)
+        rows = map(again.add, islice(rows_until(below, saved.end), saved.rows))
+        kept = [held._replace(stretch=saved) for held in rows if saved.waiting & held.bit]
+        if saved.is_same_as(again):
+            saved.end = below.position()
+            return kept
+        note_other_rows(self._context, "bucket_batches()", saved.rows - saved.waiting.bit_count())
+        saved.checksum = _UNREAD
+        return self._read_unread(saved)
+
+    def _read_unread(self, unread: _OpenStretch) -> list[_Held]:
+        """Make a stretch of its first rows. After a change of a filter below, more may follow before its end."""
+        below, stretch = self._stream_at(unread.input), _OpenStretch(unread.input)
+        rows = list(map(stretch.add, islice(rows_until(below, unread.end), unread.rows)))
+        stretch.end = below.position()
+        if rows:
+            self._stretches[stretch] = None
+        if stretch.end and len(rows) == unread.rows and falls_short(below, unread.end):
+            unread.input, unread.waiting = stretch.end, 1
+            self._to_read_again.appendleft(unread)
+        else:
+            del self._stretches[unread]
+        return rows
 
     def _read_input(self, position: Position | None) -> Iterator[_Held]:
         while position is not None:
             below, stretch = self._stream_at(position), _OpenStretch(position)
-            self._is_reading_input = True
+            self._latest = stretch
             for row in islice(below.rows, _STRETCH_ROWS):
-                bit = 1 << stretch.rows
-                if not stretch.waiting:  # it is new, or was dropped when its last waiting row left
-                    self._stretches[stretch] = None
-                stretch.rows += 1
-                stretch.checksum = _checksum(row, stretch.checksum)
-                stretch.waiting |= bit
-                yield _Held(row, stretch, bit)
-            position = below.position() if stretch.rows == _STRETCH_ROWS else None
+                self._stretches[stretch] = None  # it is dropped whenever its last waiting row leaves
+                yield stretch.add(row)
+            stretch.end = below.position()
+            position = stretch.end if stretch.rows == _STRETCH_ROWS else None
 
     def _rows(self) -> Iterator[_Held]:
         read_again = sum(stretch.rows for stretch in self._stretches)
@@ -168,16 +229,15 @@ class _Cursor:
                 f"bucket_batches() reads {read_again:,} rows again to find the {self._resumed_rows} that were waiting. "
                 "Records with rare keys wait long: give those the key of a common one."
             )
-        for stretch in list(self._stretches):
-            yield from self._read_again(stretch)
+        while self._to_read_again:
+            stretch = self._to_read_again.popleft()
+            yield from self._read_unread(stretch) if stretch.checksum == _UNREAD else self._read_again(stretch)
         yield from self._read_input(self._input)
 
     def batches(self) -> Iterator[Row]:
         for arrival, held in enumerate(self._rows()):
-            traits: Traits = held.row.pop(TRAITS)
-            row, nbytes = weighed(held.row)
-            self._held[arrival] = _Held(row, held.stretch, held.bit)
-            self._buckets.add(Waiting(traits.length, arrival, traits.key, nbytes))
+            self._held[arrival] = held
+            self._buckets.add(Waiting(held.traits.length, arrival, held.traits.key, held.nbytes))
             while choice := self._buckets.take():
                 yield self._collated(choice)
         while choice := self._buckets.take(input_has_ended=True):
@@ -204,6 +264,8 @@ class _Cursor:
         )
 
     def position(self) -> UnreadBuckets | None:
-        rest = self._below.position() if self._below and self._is_reading_input else self._input
+        rest = self._input
+        if self._below and self._latest:
+            self._latest.end = rest = self._below.position()
         stretches = tuple(stretch.frozen() for stretch in self._stretches if stretch.waiting)
         return UnreadBuckets(stretches, rest) if stretches or rest else None

@@ -1,22 +1,20 @@
-"""Checksums of rows, which tell whether a step gives the same rows when it runs again.
-
-Rows in flight are saved as where they came from, and made again after a resume or when they change hands. If that
-gives other rows, the reader says so, and the loader stops moving rows for the rest of the epoch.
-"""
+"""Checksums of values and of rows, which tell whether a step gives the same rows when it runs again."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
+import orjson
+import xxhash
 
-from hf_shardsafe.errors import warn
-from hf_shardsafe.pipeline.held_rows import brought_back
-from hf_shardsafe.pipeline.origin import origin_of
+from hf_shardsafe.pipeline.held_rows import peeked
+from hf_shardsafe.pipeline.origin import Origin
 from hf_shardsafe.pipeline.streaming import Element
-from hf_shardsafe.reader.context import Context
 
 
 def content_checksum(value: Any, running: int = 0) -> int:
@@ -43,55 +41,51 @@ def content_checksum(value: Any, running: int = 0) -> int:
     return zlib.crc32(array.tobytes(), running)
 
 
-_ROWS_SAMPLED = 4
-
-
-def _record_key(row: Element) -> str | None:
-    if not isinstance(row, dict):
-        return None
-    if (origin := origin_of(row)) and origin.part is None and origin.key:
-        return origin.key
+def _record_name(row: Element) -> str | None:
+    """What tells the row's record from others, if the row stands for one record."""
+    origin = getattr(row, "origin", None)
+    if origin and (len(origin) < len(Origin._fields) or origin.part is None):
+        _, key, offset, *_ = origin
+        return key or f"at {offset}"
+    if not isinstance(row := peeked(row), dict):  # a record that is not decoded yet
+        return f"{getattr(row, 'key', '')} at {getattr(row, 'offset', '')}"
     key = dict.get(row, "__key__")
-    return key if isinstance(key, str) else None
+    return repr(key) if isinstance(key, str | int | list) else None
 
 
-def _is_text_or_tokens(value: Element) -> bool:
+def is_text_or_tokens(value: Element) -> bool:
     if isinstance(value, list) and value:
         return isinstance(value[0], str | int)
     is_flat_integer_array = getattr(value, "ndim", 0) == 1 and "int" in str(value.dtype)
     return isinstance(value, str | int) or is_flat_integer_array
 
 
-def _identity(row: Element, *, is_new: bool) -> object:
-    """Random augmentation changes a row's pixels or samples without making it another row."""
+def _stand_in(value: Any) -> object:
+    """For what JSON cannot hold. An object that does not show its content counts as different every time."""
+    if isinstance(value, bytes):
+        return xxhash.xxh3_64_intdigest(value)
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not (array := np.asarray(value)).dtype.hasobject:
+            return xxhash.xxh3_64_intdigest(array.tobytes())
+    return repr(value)
+
+
+def row_checksum(row: Element, running: int = 0) -> int:
+    """Of a row that may not be the only one of its record. Where it has a key, random augmentation does not count."""
+    name = _record_name(row)
+    columns = dict.items(row) if isinstance(row := peeked(row), dict) else ()
+    values = [value for column, value in columns if column != "__url__"]
+    if name is not None:
+        values = [name, *filter(is_text_or_tokens, values)]
     try:
-        values = {name: value for name, value in dict.items(row) if is_new or _is_text_or_tokens(value)}
-        return _record_key(row) or content_checksum(values)
-    except (TypeError, ValueError, RuntimeError):
-        return None
+        return zlib.crc32(orjson.dumps(values, _stand_in, orjson.OPT_NON_STR_KEYS), running)
+    except TypeError:  # such as an integer of over 64 bits
+        return zlib.crc32(ascii(values).encode(), running)
 
 
-def fingerprint(inputs: Sequence[Element], outputs: Sequence[Element]) -> int:
-    """Tells one making of a chunk from another. As many outputs as inputs, with no keys, count as those inputs."""
-    is_new = len(inputs) != len(outputs)
-    rows = outputs if is_new or _record_key(brought_back(outputs[0])) else inputs
-    sample = [rows[(len(rows) - 1) * part // (_ROWS_SAMPLED - 1)] for part in range(_ROWS_SAMPLED)]
-    return content_checksum([len(rows), *(_identity(brought_back(row), is_new=is_new) for row in sample)])
-
-
-def _findings(context: Context) -> list[str]:
-    return context.session.once("unrepeatable", list)
-
-
-def note_unrepeatable(context: Context, step: str, effect: str) -> None:
-    if not _findings(context):
-        warn(
-            f"{step}, or a step before it, gave other rows when it was run again for a resume or to even out the "
-            f"ranks. {effect}, and ranks no longer take over each other's rows in this epoch. Draw random numbers in "
-            "map(seed=0), and keep nothing between calls."
-        )
-    _findings(context).append(step)
-
-
-def found_unrepeatable(context: Context) -> bool:
-    return bool(_findings(context))
+def fingerprint(rows: Sequence[Element]) -> int:
+    """Tells one making of a chunk from another, by all of its rows in their order."""
+    names = list(map(_record_name, rows))
+    if None not in names and len(set(names)) == len(names):
+        return zlib.crc32(ascii(names).encode())
+    return reduce(lambda running, row: row_checksum(row, running), rows, 0)

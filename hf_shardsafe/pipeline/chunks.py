@@ -9,11 +9,20 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from hf_shardsafe.pipeline.checksum import fingerprint, note_unrepeatable
+from hf_shardsafe.pipeline.checksum import fingerprint
+from hf_shardsafe.pipeline.in_flight import (
+    UNKNOWN_END,
+    Between,
+    deal_held,
+    falls_short,
+    holder_has_passed,
+    note_other_rows,
+    rows_until,
+)
+from hf_shardsafe.pipeline.indexed import Numbering, indexes_in
 from hf_shardsafe.pipeline.node import AppliesWork, Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.starvation import StarvationWatch
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
-from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.reader.context import Context
 
 T = TypeVar("T")
@@ -35,22 +44,47 @@ class ChunkOrigin(NamedTuple):
 
 @storable
 class OpenChunk(NamedTuple):
-    """The outputs `start` to `stop` of a chunk are still to be given. It had `total`, with this `fingerprint`."""
+    """The outputs `start` to `stop` of a chunk are still to be given. It had `total`, with this `fingerprint`.
+
+    Its input ran up to the position `end`. A `total` of 0 stands for input that has not been made into a chunk yet.
+    """
 
     origin: ChunkOrigin
     start: int
     stop: int
     total: int
     fingerprint: int
+    end: Position | None = UNKNOWN_END
+
+    def is_same_as(self, again: OpenChunk, inputs: list[Row], outputs: list[Row]) -> bool:
+        """Whether a new making, from these inputs, has given the same outputs in the same order."""
+        return (again.total, again.fingerprint) == (self.total, self.fingerprint)
 
 
 @storable
 class UnreadChunks(NamedTuple):
-    """The open chunks come first, then all from `next` on. `given` outputs of that one are done (version 1 only)."""
+    """The open chunks come first, then all from `next` on, less the first `given` outputs of that one."""
 
     open: tuple[OpenChunk, ...] = ()
     next: ChunkOrigin | None = None
     given: int = 0
+
+    @property
+    def input(self) -> Position | None:
+        return self.next.input if self.next else None
+
+    @property
+    def rows_held(self) -> int:
+        return sum(chunk.stop - chunk.start for chunk in self.open)
+
+    def held_from(self) -> list[Between]:
+        return [Between(chunk.origin.input, chunk.end) for chunk in self.open]
+
+    def only_held(self) -> UnreadChunks:
+        return UnreadChunks(self.open)
+
+    def has_passed(self, end: UnreadChunks) -> bool:
+        return holder_has_passed(self, end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +125,7 @@ class ChunkStep(OneInput, Streamer):
 
     def unread(self, context: Context, position: Position) -> float:
         saved = expect(UnreadChunks, position)
-        inputs = self.child.streamer.unread(context, saved.next.input) if saved.next else 0
-        return sum(chunk.stop - chunk.start for chunk in saved.open) + inputs
+        return saved.rows_held + self.child.streamer.total_unread(context, [saved.input])
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         saved = [expect(UnreadChunks, position) for position in positions]
@@ -100,8 +133,10 @@ class ChunkStep(OneInput, Streamer):
         origins = [one.next for one in saved if one.next]
         inputs = self.child.streamer.divide(context, [origin.input for origin in origins], parts)
         first = max((origin.first for origin in origins), default=0)
+        lengths = [chunk.stop - chunk.start for chunk in open_chunks]
+        rows_after = self.child.streamer.total_unread(context, [origin.input for origin in origins]) if lengths else 0
         result: list[Position | None] = []
-        for number, cuts in enumerate(cut_evenly([chunk.stop - chunk.start for chunk in open_chunks], parts)):
+        for number, cuts in enumerate(deal_held(lengths, parts, rows_after)):
             mine = []
             for cut in cuts:
                 chunk = open_chunks[cut.item]
@@ -112,9 +147,13 @@ class ChunkStep(OneInput, Streamer):
         return result
 
 
-def _opened(origin: ChunkOrigin, inputs: list[Row], outputs: list[Row]) -> OpenChunk:
+def _opened(origin: ChunkOrigin, outputs: list[Row], end: Position | None) -> OpenChunk:
     """A single output is never left open, so it needs no fingerprint."""
-    return OpenChunk(origin, 0, len(outputs), len(outputs), fingerprint(inputs, outputs) if len(outputs) > 1 else 0)
+    return OpenChunk(origin, 0, len(outputs), len(outputs), fingerprint(outputs) if len(outputs) > 1 else 0, end)
+
+
+def _following(origin: ChunkOrigin, inputs: list[Row], end: Position | None) -> ChunkOrigin | None:
+    return ChunkOrigin(end, origin.consumer, origin.first + len(inputs)) if end and inputs else None
 
 
 class _Cursor:
@@ -124,13 +163,14 @@ class _Cursor:
         self._handed_out = 0  # of the first open chunk
         self._below: Stream | None = None
 
-    def _make(self, origin: ChunkOrigin) -> tuple[list[Row], list[Row], Position | None]:
-        """The chunk, its outputs and the input's position after it. An input in the right place is reused."""
+    def _make(self, origin: ChunkOrigin, end: Position | None = UNKNOWN_END) -> tuple[list[Row], list[Row], Stream]:
+        """A chunk that stops at `end` at the latest, its outputs, and the input. One in the right place is reused."""
         if self._below is None or self._below.position() != origin.input:
             self._below = self._step.child.streamer.stream(self._context, origin.input)
-        chunk = self._step.gathered(self._context, islice(self._below.rows, self._step.size))
+        rows = rows_until(self._below, end) if end else self._below.rows
+        chunk = self._step.gathered(self._context, islice(rows, self._step.size))
         outputs = list(self._step.outputs(self._context, chunk, origin)) if chunk else []
-        return chunk, outputs, self._below.position()
+        return chunk, outputs, self._below
 
     def _hand_out(self, outputs: list[Row]) -> Iterator[Row]:
         chunk = self._open[0]
@@ -142,35 +182,42 @@ class _Cursor:
         yield outputs[chunk.stop - 1]
 
     def _finish_open_chunk(self) -> Iterator[Row]:
+        """After a change of a filter below, the same number of rows may end before or after the chunk's old end."""
         saved = self._open[0]
-        inputs, outputs, _ = self._make(saved.origin)
-        again = _opened(saved.origin, inputs, outputs)
-        if (again.total, again.fingerprint) != (saved.total, saved.fingerprint):
-            # Which rows were given is unknown now. So that none is lost, whoever holds the chunk's end gives them all.
-            effect = f"So the chunk in flight is given whole, which repeats up to {saved.total} rows for each reader"
-            note_unrepeatable(self._context, "A batched function", effect)
-            if saved.stop < saved.total or not outputs:
-                self._open.popleft()
-                return
+        leads_to_next = len(self._open) == 1 and self._next is not None and self._next.input == saved.end
+        inputs, outputs, below = self._make(saved.origin, UNKNOWN_END if leads_to_next else saved.end)
+        following = _following(saved.origin, inputs, below.position())
+        if leads_to_next:
+            self._next = following
+        elif following and len(inputs) == self._step.size and falls_short(below, saved.end):
+            self._open.insert(1, OpenChunk(following, start=0, stop=1, total=0, fingerprint=0, end=saved.end))
+        again = _opened(saved.origin, outputs, below.position())
+        if saved.total and saved.is_same_as(again, inputs, outputs):
+            again = again._replace(start=saved.start, stop=saved.stop)
+        elif saved.total:
+            note_other_rows(self._context, "A batched function", saved.total - (saved.stop - saved.start))
+        if outputs:
             self._open[0] = again
-        yield from self._hand_out(outputs)
+            yield from self._hand_out(outputs)
+        else:
+            self._open.popleft()
 
     def rows(self) -> Iterator[Row]:
         while self._open:
             yield from self._finish_open_chunk()
         watch = StarvationWatch.over(self._step.child, self._context, "A batched function")
         while origin := self._next:
-            chunk, outputs, after = self._make(origin)
+            chunk, outputs, below = self._make(origin)
             if chunk and not outputs and len(chunk) != self._step.size and self._step.drops_short_chunk:
                 return  # it stays unread, so that rebalancing can unite it with those of other consumers
             if not chunk and self._step.leaves_rest and (rest := self._below and self._below.position()):
                 self._next = origin._replace(input=rest)
                 return
             first, self._given = self._given, 0
-            self._next = ChunkOrigin(after, origin.consumer, origin.first + len(chunk)) if after and chunk else None
+            self._next = _following(origin, chunk, end := below.position())
             if first < len(outputs):
                 watch = None
-                self._open.append(_opened(origin, chunk, outputs)._replace(start=first))
+                self._open.append(_opened(origin, outputs, end)._replace(start=first))
                 yield from self._hand_out(outputs)
             elif watch:
                 watch.nothing_yet()
@@ -185,20 +232,20 @@ class _Cursor:
 
 @dataclass(frozen=True, eq=False)
 class Chunks(ChunkStep, AppliesWork):
-    """Calls `convert` with each chunk and the index of its first row. `indexed`: that index matters."""
+    """Calls `convert` with each chunk and the indices of its rows."""
 
-    convert: Callable[[Context, list[Row], int], Iterable[Row]]
-    indexed: bool = False
+    convert: Callable[[Context, list[Row], Sequence[int]], Iterable[Row]]
+    numbering: Numbering = None
     #: Whether the outputs are just (some of) the inputs, so that shuffling the inputs is enough.
     row_by_row: bool = False
 
     @property
     def counts_rows(self) -> bool:
-        return self.indexed
+        return self.numbering is not None
 
     @property
     def on_shuffle(self) -> OnShuffle:
-        if self.indexed:
+        if self.numbering:
             return OnShuffle.STAY_ABOVE
         return OnShuffle.MOVE_BELOW if self.row_by_row else OnShuffle.BELOW_AND_ABOVE
 
@@ -210,7 +257,10 @@ class Chunks(ChunkStep, AppliesWork):
         return self if work is self.convert else replace(self, convert=work)
 
     def tied_to_topology(self) -> str:
-        return "a batched or async function with with_indices=True" if self.indexed else super().tied_to_topology()
+        is_tied = self.numbering == "reader"
+        return "a batched or async function with indices, on uncounted rows" if is_tied else super().tied_to_topology()
 
     def outputs(self, context: Context, chunk: list[Row], origin: ChunkOrigin) -> Iterable[Row]:
-        return self.convert(context, chunk, origin.first)
+        if self.numbering == "dataset":
+            return self.convert(context, chunk, list(islice(indexes_in(origin.input), len(chunk))))
+        return self.convert(context, chunk, range(origin.first, origin.first + len(chunk)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, overlap
 from hf_shardsafe.pipeline.node import ManyInputs, OnShuffle
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, has_passed, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
@@ -18,6 +18,9 @@ from hf_shardsafe.storage.session import Session
 @storable
 class UnreadParts(NamedTuple):
     inputs: tuple[Position | None, ...]
+
+    def has_passed(self, end: UnreadParts) -> bool:
+        return all(map(has_passed, self.inputs, end.inputs))
 
 
 def _unread_parts(inputs: Sequence[Position | None]) -> UnreadParts | None:

@@ -148,6 +148,11 @@ def _spilled(row: Element, spill: Spill) -> Element:
     return _SpilledRow(pickled, origin_of(row)) if isinstance(pickled, Deferred) else row
 
 
+def peeked(row: Element) -> Element:
+    """Like `brought_back`, but a record's payloads stay where they are."""
+    return row.record if type(row) is _SpilledRecord else brought_back(row)
+
+
 def brought_back(row: Element) -> Element:
     """The row that an item of `held_within` stands for."""
     if type(row) is _SpilledRow:  # this process pickled it, into a file that has no name

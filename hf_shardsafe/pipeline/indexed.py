@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
@@ -65,6 +65,22 @@ class Indexed(Node, ABC):
         return chain.from_iterable(self.open(context, *read) for read in reads)
 
 
+def is_counted(node: Node) -> bool:
+    """Whether a node's rows can be counted ahead."""
+    return node.is_indexed and node.is_dense
+
+
+#: The indices that a function gets: none, those of the dataset, or a count of one reader's rows.
+Numbering = Literal["dataset", "reader"] | None
+
+
+def numbering_of(node: Node, with_indices: bool) -> Numbering:
+    """For a function on the rows of `node`."""
+    if not with_indices:
+        return None
+    return "dataset" if is_counted(node) else "reader"
+
+
 def by_index(node: Node) -> Indexed:
     """A node that `is_indexed`, as the type that says so."""
     assert isinstance(node, Indexed)
@@ -92,6 +108,18 @@ class UnreadIndexes(NamedTuple):
     spare: tuple[Read, ...] = ()
     missing: int = 0
 
+    def has_passed(self, end: UnreadIndexes) -> bool:
+        return (size_of(self.reads), size_of(self.spare)) <= (size_of(end.reads), size_of(end.spare))
+
+
+def size_of(reads: Iterable[Read]) -> int:
+    return sum(read.stop - read.start for read in reads)
+
+
+def indexes_in(position: Position) -> Iterator[int]:
+    """The index of each row that a counted node gives from that position on."""
+    return chain.from_iterable(range(read.start, read.stop) for read in expect(UnreadIndexes, position).reads)
+
 
 def after(reads: Sequence[Read], used: int) -> tuple[Read, ...]:
     """What is left of `reads` once the first `used` indexes are gone."""
@@ -118,7 +146,7 @@ class IndexedStreamer(Streamer):
             return UnreadIndexes(reads)
         share = schedule.share(consumer.rank, consumer.worker)
         spare = after([Read(share, *share), Read(WHOLE, 0, END)], 0)
-        padding = sum(read.stop - read.start for read in reads) - (share[1] - share[0])
+        padding = size_of(reads) - (share[1] - share[0])
         return UnreadIndexes(reads[: len(reads) - padding], spare, missing=padding)  # a stand-in pads as well
 
     def stream(self, context: Context, position: Position) -> Stream:
@@ -131,7 +159,7 @@ class IndexedStreamer(Streamer):
         return [read._replace(stop=min(read.stop, length)) for read in reads if read.start < length]
 
     def unread(self, context: Context, position: Position) -> float:
-        return sum(read.stop - read.start for read in self._bounded(context, position))
+        return size_of(self._bounded(context, position))
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         reads = _joined(sorted(read for position in positions for read in self._bounded(context, position)))

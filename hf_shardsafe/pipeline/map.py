@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.pipeline.chunks import Chunks
-from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index, numbering_of
 from hf_shardsafe.pipeline.node import AppliesWork, Node, OnShuffle
 from hf_shardsafe.pipeline.step import Step, StepState, numbered
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Row
@@ -129,7 +129,7 @@ class LoneReaderOnly(Step):
 def mapped(node: Node, op: RowOp) -> Node:
     """`op` on the rows of `node`. What reads ahead in a stream goes by chunks, so that its position stays exact."""
     if op.reads_ahead and not node.is_indexed:
-        return _AwaitedChunks(node, _AWAITED_TOGETHER, OnChunk(op), op.indexed, row_by_row=True)
+        return _AwaitedChunks(node, _AWAITED_TOGETHER, OnChunk(op), numbering_of(node, op.indexed), row_by_row=True)
     return Map(node, op)
 
 
@@ -139,8 +139,8 @@ class OnChunk:
 
     op: RowOp
 
-    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
-        return (row for row in self.op(context, iter(rows), first) if row is not None)
+    def __call__(self, context: Context, rows: list[Row], indices: Sequence[int]) -> Iterator[Row]:
+        return (row for row in self.op(context, iter(rows), indices[0]) if row is not None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index, cycled
 from hf_shardsafe.pipeline.node import ManyInputs, Node, OnShuffle
 from hf_shardsafe.pipeline.repeat import Repeat, UnreadLaps
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, has_passed, storable
 from hf_shardsafe.plan.hashing import derive_key
 from hf_shardsafe.plan.mixture import Mixture, endless_draws
 from hf_shardsafe.plan.runs import END, Span
@@ -27,12 +27,14 @@ BLEND = "blend"
 
 @storable
 class UnreadMix(NamedTuple):
-    """`consumer` and `drawn` fix the coming draws. Version 1 ends a mix only for a source that `has_given` a row."""
+    """`consumer` and `drawn` fix the coming draws."""
 
     inputs: tuple[Position | None, ...]
     consumer: int = 0
     drawn: int = 0
-    has_given: tuple[bool, ...] = ()
+
+    def has_passed(self, end: UnreadMix) -> bool:
+        return all(map(has_passed, self.inputs, end.inputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,10 +105,10 @@ class Mix(ManyInputs, Indexed, Streamer):
         """The children as they are drawn from: under "all_exhausted", one that ends begins again."""
         if self.strategy != ALL_EXHAUSTED:
             return self.children
-        return tuple(
-            child if child.is_endless else Repeat(child, None, borrows=False, version=self.version)
-            for child in self.children
-        )
+        return tuple(child if child.is_endless else self.repeated(child) for child in self.children)
+
+    def repeated(self, child: Node) -> Repeat:
+        return Repeat(child, None)
 
     @property
     def wanted(self) -> list[int]:
@@ -118,14 +120,13 @@ class Mix(ManyInputs, Indexed, Streamer):
         return position is None or (repeated and not expect(UnreadLaps, position).in_first_lap)
 
     def start(self, context: Context, consumer: Consumer) -> Position | None:
-        consumer = consumer._replace(batch_size=1)  # shares of whole batches would leave most readers none
-        if self.version > 1:
-            consumer = consumer._replace(remainder="keep")  # padding a small source would change its weight
+        # Shares of whole batches would leave most readers none, and padding a small source would change its weight.
+        consumer = consumer._replace(batch_size=1, remainder="keep")
         inputs = tuple(source.streamer.start(context, consumer) for source in self.sources)
-        return UnreadMix(inputs, consumer.number, has_given=(False,) * len(inputs) if self.version == 1 else ())
+        return UnreadMix(inputs, consumer.number)
 
     def stream(self, context: Context, position: Position) -> Stream:
-        cursor = _Cursor(self, context.shared_by(len(self.children)), expect(UnreadMix, position))
+        cursor = MixCursor(self, context.shared_by(len(self.children)), expect(UnreadMix, position))
         return Stream(cursor.rows(), cursor.position)
 
     def unread(self, context: Context, position: Position) -> float:
@@ -188,10 +189,12 @@ class _Lookahead:
         return END if after is None else expect(UnreadLaps, after).latest
 
 
-class _Cursor:
+class MixCursor:
+    """Draws the rows of a mix. `latest_source` is the number of the source of the last row given."""
+
     def __init__(self, mix: Mix, context: Context, start: UnreadMix) -> None:
         self._mix, self._context, self._start = mix, context, start
-        self._drawn, self._has_given = start.drawn, list(start.has_given)
+        self._drawn, self.latest_source = start.drawn, 0
         self._wanted = mix.wanted
         self._streams = []
         for child, source, saved in zip(mix.children, mix.sources, start.inputs, strict=True):
@@ -211,14 +214,9 @@ class _Cursor:
         return source in self._ran_out
 
     def _finished(self) -> bool:
-        if self._mix.strategy != FIRST_EXHAUSTED:
-            return self._ran_out.issuperset(self._wanted)
-        if not self._has_given:
+        if self._mix.strategy == FIRST_EXHAUSTED:
             return bool(self._ran_out)
-        finite = [source for source in self._wanted if not self._mix.children[source].is_endless]
-        return any(self._has_given[source] for source in self._ran_out) or self._ran_out.issuperset(
-            finite or self._wanted
-        )
+        return self._ran_out.issuperset(self._wanted)
 
     def rows(self) -> Iterator[Element]:
         mix = self._mix
@@ -231,12 +229,11 @@ class _Cursor:
             row = self._streams[source].take()
             self._drawn += 1
             if row is not None:
-                if self._has_given:
-                    self._has_given[source] = True
+                self.latest_source = source
                 yield row
             if self._look_ahead(source) and self._finished():
                 return
 
     def position(self) -> UnreadMix | None:
         inputs = tuple(stream.position() for stream in self._streams)
-        return UnreadMix(inputs, self._start.consumer, self._drawn, tuple(self._has_given)) if any(inputs) else None
+        return UnreadMix(inputs, self._start.consumer, self._drawn) if any(inputs) else None

@@ -40,8 +40,6 @@ class Node:
 
     #: The shuffle that this step carries out itself, if any.
     shuffle: ShuffleOptions | None = field(default=None, kw_only=True)
-    #: The state version whose rules divide the rows. It is 1 only while an epoch of such a state is finished.
-    version: int = field(default=2, kw_only=True)
 
     # The tree.
 

@@ -45,9 +45,7 @@ class RankSplit(OneInput, Rearranged, Streamer):
         return "take(), skip(), shard() or with_indices after split_dataset_by_node"
 
     def context_below(self, context: Context) -> Context:
-        if self.fixed:
-            return context.frozen()
-        return replace(context, ranks=self.world_size) if self.version > 1 else context
+        return context.frozen() if self.fixed else replace(context, ranks=self.world_size)
 
     def consumer_below(self, consumer: Consumer) -> Consumer:
         """Whoever reads this part counts as the rank's workers."""
@@ -98,12 +96,12 @@ def lift_splits(node: Node) -> Node | None:
 
     Its ranks can then take over each other's rows. None where a step such as `take` counts one rank's rows.
     """
-    if any(step.counts_rows and _has_split(step) for step in node.walk()):
+    if any(step.counts_rows and has_split(step) for step in node.walk()):
         return None
     return _without_splits(node)
 
 
-def _has_split(node: Node) -> bool:
+def has_split(node: Node) -> bool:
     return any(is_rank_split(step) for step in node.walk())
 
 

@@ -13,7 +13,7 @@ from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, cycled
 from hf_shardsafe.pipeline.node import OneInput, OnShuffle
 from hf_shardsafe.pipeline.slice.cut import Cut
 from hf_shardsafe.pipeline.starvation import sweeps
-from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, has_passed, storable
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
@@ -47,6 +47,16 @@ class UnreadLaps(NamedTuple):
     latest: int = 0
 
     @property
+    def laps_left(self) -> int:
+        """Only good for comparing two positions, since a repeat's own end counts as END."""
+        return len(self.open) + sum((run.stop or END) - run.first for run in self.runs)
+
+    def has_passed(self, end: UnreadLaps) -> bool:
+        if self.laps_left != end.laps_left or not end.open:
+            return self.laps_left <= end.laps_left
+        return bool(self.open) and has_passed(self.open[0].input, end.open[0].input)
+
+    @property
     def in_first_lap(self) -> bool:
         return any(one.lap == 0 for one in self.open) or any(run.first == 0 for run in self.runs)
 
@@ -60,8 +70,6 @@ class Repeat(OneInput, Rearranged, Streamer):
     """
 
     times: int | None
-    #: Under the rules of version 1: whether a reader with an empty share repeats everything. If not, it ends.
-    borrows: bool = True
 
     @property
     def is_indexed(self) -> bool:
@@ -109,7 +117,8 @@ class Repeat(OneInput, Rearranged, Streamer):
 
     @property
     def rotates(self) -> bool:
-        return self.times is None and self.version > 1
+        """Whether the shares go round the readers from lap to lap."""
+        return self.times is None
 
     def lap_share(self, context: Context, consumer: Consumer, lap: int) -> Position | None:
         if self.rotates:
@@ -130,9 +139,16 @@ class Repeat(OneInput, Rearranged, Streamer):
         to_come = (self.lap_share(context, run.consumer, 0) for run in saved.runs if run.first == 0)
         return next(chain(begun, to_come), None)
 
+    def runs_after_an_empty_lap(self, context: Context, run: LapRun) -> list[LapRun] | None:
+        """What a reader without end goes on with if it has had no row yet. None keeps the runs that it has."""
+        if run.consumer.total == 1:
+            return []
+        second_look = replace(context, error_budget=ErrorBudget(quiet=True))
+        return [] if next(self.child.streamer.read_all(second_look).rows, None) is None else None
+
     def start(self, context: Context, consumer: Consumer) -> Position | None:
         if self.times is None:  # shares of whole batches can be tiny, and endless ranks need no levelling
-            consumer = consumer._replace(batch_size=1, remainder="keep" if self.rotates else consumer.remainder)
+            consumer = consumer._replace(batch_size=1, remainder="keep")
         return UnreadLaps(runs=(LapRun(consumer, 0),)) if self.laps > 0 else None
 
     def stream(self, context: Context, position: Position) -> Stream:
@@ -201,7 +217,8 @@ class _Cursor:
             yield from self._read_lap(run.first, self._repeat.lap_share(self._context, run.consumer, run.first))
             sweeps(self._context)[self._repeat] += 1 / run.consumer.total
             if not self._has_rows and self._repeat.times is None:
-                self._after_an_empty_lap(run)
+                runs = self._repeat.runs_after_an_empty_lap(self._context, run)
+                self._runs, self._has_rows = (self._runs, True) if runs is None else (deque(runs), False)
 
     def _read_lap(self, lap: int, position: Position | None) -> Iterator[Element]:
         if position is not None:
@@ -210,18 +227,6 @@ class _Cursor:
                 self._has_rows = True
                 yield row
             self._current = None
-
-    def _after_an_empty_lap(self, run: LapRun) -> None:
-        """Go on only if a later lap can give something."""
-        if run.consumer.total == 1:
-            self._runs.clear()
-        elif not self._repeat.rotates:
-            self._runs = deque([LapRun(Consumer(), run.first + 1)] if self._repeat.borrows else [])
-        else:
-            second_look = replace(self._context, error_budget=ErrorBudget(quiet=True))
-            self._has_rows = next(self._repeat.child.streamer.read_all(second_look).rows, None) is not None
-            if not self._has_rows:
-                self._runs.clear()
 
     def position(self) -> UnreadLaps | None:
         current = self._current and self._current.position()

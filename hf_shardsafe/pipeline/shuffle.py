@@ -167,7 +167,7 @@ def each_input(node: Node, options: ShuffleOptions) -> Node:
 def blend_inputs(node: Node, options: ShuffleOptions) -> Node:
     """`concatenate([a, b]).shuffle()` becomes a random interleave of `a.shuffle()` and `b.shuffle()`, each row once."""
     strategy = BLEND if node.is_indexed else WITHOUT_REPLACEMENT
-    return Mix(each_input(node, options).inputs, None, strategy, shuffle=options, version=node.version)
+    return Mix(each_input(node, options).inputs, None, strategy, shuffle=options)
 
 
 _RULES: dict[OnShuffle, Callable[[Node, ShuffleOptions], Node]] = {

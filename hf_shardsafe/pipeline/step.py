@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
-from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
+from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, has_passed, storable
 from hf_shardsafe.reader.context import Context
 
 #: What a step remembers between rows. It is saved in checkpoints, so it holds digests and counts, never payloads.
@@ -21,6 +21,9 @@ StepState = dict[str, str | int | float | bool | None]
 class StepPosition(NamedTuple):
     input: Position
     state: tuple[tuple[str, str | int | float | bool | None], ...] = ()
+
+    def has_passed(self, end: StepPosition) -> bool:
+        return has_passed(self.input, end.input)
 
 
 @dataclass(frozen=True, eq=False)

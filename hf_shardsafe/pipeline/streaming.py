@@ -10,7 +10,7 @@ import base64
 import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hf_shardsafe.errors import StateError
@@ -93,12 +93,12 @@ def _to_json(value: Any) -> object:
     return stored
 
 
-def _from_json(value: Any) -> Any:
+def _from_json(value: Any, types: Mapping[str, Any]) -> Any:
     if isinstance(value, list):
-        return tuple(map(_from_json, value))
+        return tuple(_from_json(item, types) for item in value)
     if isinstance(value, dict):
-        kind = _TYPES[value.pop(_TAG)]
-        return kind(**{name: _from_json(item) for name, item in value.items()})
+        kind = types[value.pop(_TAG)]
+        return kind(**{name: _from_json(item, types) for name, item in value.items()})
     return value
 
 
@@ -110,18 +110,20 @@ def dump_position(position: Position | None) -> str:
     return _COMPRESSED + base64.b64encode(zlib.compress(text.encode(), 1)).decode()
 
 
-def load_position(text: str) -> Position | None:
+def load_position(text: str, old_types: Mapping[str, Any] | None = None) -> Position | None:
+    """The position that `dump_position` wrote. `old_types` makes those classes whose stored fields have changed."""
     try:
         if text.startswith(_COMPRESSED):
             text = zlib.decompress(base64.b64decode(text.removeprefix(_COMPRESSED))).decode()
-        position: Position | None = _from_json(json.loads(text))
+        position: Position | None = _from_json(json.loads(text), {**_TYPES, **old_types} if old_types else _TYPES)
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
         raise damaged_state() from None
     return position
 
 
-def damaged_state() -> StateError:
-    return StateError("Cannot resume: the state is damaged. Pass it on as state_dict() returned it.")
+def damaged_state(finding: str = "") -> StateError:
+    cause = f"the state is damaged: {finding}" if finding else "the state is damaged"
+    return StateError(f"Cannot resume: {cause}. Pass it on as state_dict() returned it.")
 
 
 #: A decoded record: a value for each column.

@@ -53,7 +53,7 @@ class OpenWindow(NamedTuple):
 class UnreadBytes(NamedTuple):
     """The open windows come first, then the rest of the open `lanes`, then the `queue` less its first `opened` ranges.
 
-    `key` and the number of the next `window` fix the permutations. `given` records of that one are done (version 1).
+    `key` and the number of the next `window` fix the permutations. `given` records of that one are done.
     """
 
     windows: tuple[OpenWindow, ...] = ()
@@ -63,6 +63,16 @@ class UnreadBytes(NamedTuple):
     key: int = 0
     window: int = 0
     given: int = 0
+
+    @property
+    def _progress(self) -> tuple[int, ...]:
+        """Grows with every record that is given."""
+        last = self.lanes[0].after if self.lanes else None
+        in_windows = sum(window.stop - window.start for window in self.windows)
+        return self.opened, self.window, last.offset if last else -1, -in_windows
+
+    def has_passed(self, end: UnreadBytes) -> bool:
+        return self._progress >= end._progress
 
 
 class ReadsRanges(ABC):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from hf_shardsafe.index.sharing import SharedScan
+from hf_shardsafe.pipeline.in_flight import deal_held
 from hf_shardsafe.pipeline.node import OnShuffle
 from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Stream, Streamer, expect
 from hf_shardsafe.plan.byte_ranges import ByteRange, RangeCutter, cut_blocks, widen
 from hf_shardsafe.plan.hashing import derive_key, permutation
-from hf_shardsafe.plan.runs import cut_evenly
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.range_cursors import (
@@ -141,9 +141,11 @@ class RangedSource(Source, ReadsRanges, Streamer):
         saved = expect(UnreadBytes, position)
         queued = [one for entry in saved.queue for one in self.expand(context, entry)]
         ranges = [*saved.lanes, *queued[saved.opened :]]
-        size = self._cutter(ranges, self.sizes(context.session)).total_bytes
         in_windows = sum(window.stop - window.start for window in saved.windows)
-        return in_windows + size / (self.row_bytes or _GUESSED_RECORD_BYTES)
+        return in_windows + self._rows_in(self._cutter(ranges, self.sizes(context.session)))
+
+    def _rows_in(self, ranges: RangeCutter) -> float:
+        return ranges.total_bytes / (self.row_bytes or _GUESSED_RECORD_BYTES)
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         saved = [expect(UnreadBytes, position) for position in positions]
@@ -159,7 +161,8 @@ class RangedSource(Source, ReadsRanges, Streamer):
         sizes = self.sizes(context.session)
         cutter = self._cutter(ranges, sizes)
         result: list[Position | None] = []
-        for part, cuts in enumerate(cut_evenly([window.stop - window.start for window in windows], parts)):
+        lengths = [window.stop - window.start for window in windows]
+        for part, cuts in enumerate(deal_held(lengths, parts, self._rows_in(cutter))):
             my_windows = tuple(_part_of(windows[cut.item], cut.start, cut.stop) for cut in cuts)
             my_ranges = cutter.part(parts, part)
             if self.shuffle and not self.stays_whole:

@@ -144,12 +144,15 @@ def test_a_rank_reads_a_few_bytes_a_step_on_any_world_size(tmp_path):
 
 
 def test_where_rows_cannot_move_the_warning_says_what_happens(tmp_path):
-    dataset = load(write_shards(tmp_path, [60])).filter(lambda row, index: row["cls"] < 25, with_indices=True)
-    with pytest.warns(UserWarning, match=r"after filter\(with_indices=True\)\. So it repeats rows"):
+    uncounted = load(write_shards(tmp_path, [60]), index="off")
+    dataset = uncounted.filter(lambda row, index: row["cls"] < 25, with_indices=True)
+    with pytest.warns(UserWarning, match=r"after filter\(with_indices=True\) on uncounted rows\. So it repeats rows"):
         run = simulate(dataset, 3)
         state = simulate(dataset, 3, steps=1).states[0]
     assert (set(run.rows), len(set(run.steps))) == (set(range(25)), 1)
-    with pytest.raises(ShardSafeError, match=r"After filter\(with_indices=True\), only the same topology"):
+    with pytest.raises(
+        ShardSafeError, match=r"After filter\(with_indices=True\) on uncounted rows, only the same topology"
+    ):
         simulate(dataset, 2, state=state)
 
 

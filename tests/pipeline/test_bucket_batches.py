@@ -245,7 +245,7 @@ def test_a_resume_notices_steps_that_are_not_repeatable(dataset):
     rng = random.Random(0)
     bucketed = bucket_batches(dataset.filter(lambda row: rng.random() < 0.5), **WAYS["key"])
     state = simulate(bucketed, 1, 1, 1, steps=5).states[0]
-    with pytest.warns(ShardSafeWarning, match=r"gave other rows.* the \d+ rows that waited"):
+    with pytest.warns(ShardSafeWarning, match=r"gave other rows.* repeats up to \d+ rows"):
         assert simulate(bucketed, 1, 1, 1, state=state).steps[0] > 40
 
 

@@ -97,7 +97,7 @@ class FixedAssignment:
     prepared = current
 
     def use_seeds(self, seeds):
-        self.latest = replace(self.latest, node=self.latest.node.with_seeds(seeds))
+        self.latest = replace(self.latest, written=self.latest.written.with_seeds(seeds))
 
 
 @dataclass
@@ -152,8 +152,6 @@ def simulate(dataset, ranks, workers=1, batch_size=4, state=None, steps=None, *,
         futures = [pool.submit(guarded, rank) for rank in range(ranks)]
     errors = [future.exception() for future in futures if future.exception()]
     if errors:  # the cause, and not what it did to the other ranks
-        raise min(
-            errors, key=lambda error: isinstance(error, threading.BrokenBarrierError) + ("failed with" in str(error))
-        )
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError) + ("Rank" in str(error)))
     run.batches, run.states = map(list, zip(*(future.result() for future in futures), strict=True))
     return run

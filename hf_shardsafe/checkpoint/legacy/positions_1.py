@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
+from hf_shardsafe.checkpoint.legacy.rules_1 import UnreadMix1
+from hf_shardsafe.checkpoint.progress import RankProgress
+from hf_shardsafe.checkpoint.state import State, reading_a_state
 from hf_shardsafe.pipeline.chunks import ChunkOrigin, ChunkStep, UnreadChunks
 from hf_shardsafe.pipeline.concat import Concat, UnreadParts
 from hf_shardsafe.pipeline.filter import Filter
@@ -21,21 +24,46 @@ from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state
 from hf_shardsafe.plan.byte_ranges import Place
 from hf_shardsafe.plan.runs import even_part
 from hf_shardsafe.plan.shuffle import WHOLE_SHARD_LANES, group_edges
-from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.sources.byte_range_shards import ByteRangeShards
 from hf_shardsafe.sources.range_cursors import UnreadBytes
 
 
-def under_version_1_rules(node: Node) -> Node:
-    return node.map_tree(lambda step: replace(step, version=1) if step.inputs else step)
-
-
 def migrated(node: Node, context: Context, consumer: Consumer, old: Any) -> Position | None:
-    """The position that stands for the same rows. `node` must be `under_version_1_rules`."""
-    try:
+    """The position that stands for the same rows. `node` must have the steps of version 1."""
+    with reading_a_state():
         return _migrated(node, context, consumer, old)
-    except (TypeError, IndexError, KeyError):
-        raise damaged_state() from None
+
+
+def migrated_ranks(state: State, node: Node) -> list[str | None]:
+    """The positions of each rank in a loader's state."""
+    if state["order"] != "agreed" or not state["history"] or state["finished"]:
+        return []
+    with reading(state["epoch"]) as context, reading_a_state():
+        stage = dict(state["history"][-1])
+        world_size, workers = stage["world_size"], stage["num_workers"]
+        texts: list[str | None] = []
+        for rank, entry in enumerate(state["ranks"]):
+            if entry is None:
+                texts.append(None)
+                continue
+            olds, turn, padded = entry
+            ranks_node = _as_rank(node, rank // world_size)
+            first = Consumer(rank % world_size, world_size, 0, workers, stage["batch_size"])
+            positions = tuple(
+                _migrated(ranks_node, context, first._replace(worker=worker), old)
+                for worker, old in enumerate(olds or [None] * workers)
+            )
+            texts.append(RankProgress(positions, turn, padded).dump())
+    return texts
+
+
+def _as_rank(node: Node, built_in_rank: int) -> Node:
+    """The pipeline of another rank, where the split is part of it. An outer split is the lower digit of the rank."""
+    if isinstance(node, RankSplit) and not node.fixed:
+        built_in_rank, own = divmod(built_in_rank, node.world_size)
+        node = replace(node, rank=own)
+    return node.with_inputs(*(_as_rank(child, built_in_rank) for child in node.inputs))
 
 
 def _migrated(node: Node, context: Context, consumer: Consumer, old: Any) -> Position | None:
@@ -124,7 +152,7 @@ def _(node: Mix, context: Context, consumer: Consumer, old: Any) -> Position | N
     inputs = []
     for child, source, lap, below in zip(node.children, node.sources, laps, belows, strict=True):
         inputs.append(_migrated(source, context, consumer, below if source is child else [lap, below, False]))
-    return UnreadMix(tuple(inputs), consumer.number, drawn, tuple(has_given))
+    return UnreadMix1(UnreadMix(tuple(inputs), consumer.number, drawn), tuple(has_given))
 
 
 @_streamed.register

@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
+from hf_shardsafe.checkpoint.state import data_of
 from hf_shardsafe.formats.base import no_field
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.reader.opening import open_catalog, take_sample
+from hf_shardsafe.sources.shard_files import ShardFiles
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 
 
-def as_version_1(catalog: Catalog, *, plain_names_only: bool = False) -> Catalog:
+def with_shards_of_version_1(node: Node, data: str) -> Node:
+    """`data` is that key of the state."""
+    candidate = node.map_tree(partial(_old_source, plain_names_only=False))
+    if data != data_of(candidate):
+        fewer = node.map_tree(partial(_old_source, plain_names_only=True))
+        return fewer if data == data_of(fewer) else candidate
+    return candidate
+
+
+def _old_source(node: Node, *, plain_names_only: bool) -> Node:
+    if not isinstance(node, ShardFiles):
+        return node
+    catalog = _old_catalog(node.catalog, plain_names_only=plain_names_only)
+    parsing = replace(node.parsing, keep_hidden=catalog.parsing.keep_hidden, usual=catalog.parsing.usual)
+    return replace(node, catalog=catalog, parsing=parsing)
+
+
+def _old_catalog(catalog: Catalog, *, plain_names_only: bool) -> Catalog:
     """The same shards under the version 1 rule, in which hidden members are records. The identity stays.
 
     From a folder or a card, version 1 also took only names that end like a tar's, if there were any: it read

@@ -52,9 +52,8 @@ class _Pass:
     finished: bool = False
 
     def position(self) -> SavedPosition:
-        before = self.start.position
         if self.counts_rows:
-            given = (before[0] if isinstance(before, list) else int(before or 0)) + self.progress.rows
+            given = int(self.start.position or 0) + self.progress.rows
             return replace(self.start, position=given, finished=self.finished)
         return replace(self.start, position=dump_position(self.progress.position()), finished=self.finished)
 
@@ -297,7 +296,7 @@ class Iteration(compat.IterableDataset):
         if spec.split != UNSPLIT and not consumer.worker:
             spec.length()  # logs the remainder
         decoded = replace(spec, node=node).node_to_read(output_format)
-        shuffled_for = spec.split.world_size if start.rules > 1 else 1
+        shuffled_for = start.shuffled_for or spec.split.world_size
         with reading(start.epoch, shuffled_for, is_rest=bool(start.position)) as context:
             progress = OwnPass(decoded, context, start.start(decoded, context, consumer), batch_size)
             self._latest_pass = this_pass = _Pass(start, node, spec.is_counted, progress)

@@ -28,6 +28,7 @@ from hf_shardsafe.hf.transforms.decoders import codec_of, decoders_in, is_untouc
 from hf_shardsafe.hf.transforms.functions import KeepRow, MapRows
 from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.pipeline.filter import Filter
+from hf_shardsafe.pipeline.indexed import numbering_of
 from hf_shardsafe.pipeline.map import LoneReaderOnly, RowOp, mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import shard_count
@@ -176,7 +177,7 @@ class RowMethods(Iteration):
         if function and (batched or output_format.is_table or call.is_async):
             judge = FilterBatches(call, _rows_per_call(batched, batch_size), batched)
             return self.derived(spec, in_chunks(spec.node, judge))
-        return self.derived(spec, Filter(spec.node, KeepRow(call), with_indices))
+        return self.derived(spec, Filter(spec.node, KeepRow(call), numbering_of(spec.node, with_indices)))
 
     def add_column(self, name: str, column: Sequence[Any]) -> Self:
         """Add values by position. To add them by key, see `hf_shardsafe.join`.

@@ -10,19 +10,23 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_shardsafe.checkpoint import state
-from hf_shardsafe.checkpoint.legacy.positions_1 import migrated
+from hf_shardsafe.checkpoint import legacy, state
 from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.errors import StateError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.pipeline.indexed import UnreadIndexes, after, by_index
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state, expect, load_position
+from hf_shardsafe.pipeline.streaming import Consumer, Position, expect, load_position
 from hf_shardsafe.plan.padding_last import padded_last
 from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context
 
-_FIELDS = {1: ("epoch", "reader", "position"), 2: ("epoch", "world_size", "readers")}
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("epoch", "rules", "last_batch", "shuffled_for"), int),
+    "seeds": list,
+    "reader": dict | None,
+    "position": int | str | list | None,
+}
 _ANY_RANK = "any rank"
 
 
@@ -49,13 +53,15 @@ class SavedPosition:
     epoch: int
     seeds: list[int]
     reader: dict[str, int | None] | None = None
-    #: The rows given, for a counted dataset. Else a dumped position, or the lists of a version 1 state.
-    position: int | str | list[Any] | None = None
+    #: The rows given, for a counted dataset. Else a dumped position.
+    position: int | str | None = None
     finished: bool = False
     #: The state version that began the epoch.
     rules: int = state.STATE_VERSION
     #: If set, the epoch is split as in `plan.padding_last`, for last batches of this size.
     last_batch: int = 0
+    #: The world size that the shuffle was cut for, if that is not the dataset's own.
+    shuffled_for: int = 0
 
     def stored(self, spec: DatasetSpec, node: Node) -> State:
         return {
@@ -69,23 +75,32 @@ class SavedPosition:
     @classmethod
     def restored(cls, given: object, spec: DatasetSpec) -> tuple[SavedPosition, Node]:
         """Also gives the pipeline that continues it."""
-        saved = state.check_kind(given, "dataset", _FIELDS)
-        if saved["version"] == 1:
-            position = cls(saved["epoch"], saved["seeds"], saved["reader"], saved["position"], rules=1)
-        else:
-            position = cls._of_this_rank(saved, spec)
-        node = state.as_version_1_read_it(spec.node, saved) if position.rules == 1 else spec.node
+        saved = legacy.upgraded_dataset_state(state.check_kind(given, "dataset"))
+        position = cls._of_this_rank(saved, spec)
+        node = legacy.under_rules(spec.node, position.rules, saved["data"])
         state.check_pipeline(saved, node, epoch_is_over=position.finished)
-        return replace(position, seeds=state.checked_seeds(position.seeds, node)), node
+        seeds, place = state.checked_seeds(position.seeds, node), None
+        if not position.finished and (consumer := position._saver(spec)):
+            place = legacy.upgraded_reader(saved, position.position, node.with_seeds(seeds), consumer)
+        return replace(position, seeds=seeds, position=place), node
+
+    def _saver(self, spec: DatasetSpec) -> Consumer | None:
+        """The consumer that has saved the position. None if that was no worker of this rank."""
+        if self.reader is None:
+            return None
+        with state.reading_a_state():
+            worker, workers, size = (int(self.reader[name] or 0) for name in ("worker", "num_workers", "batch_size"))
+        consumer = Consumer(*spec.split, worker, workers, size, spec.remainder)
+        return consumer if reader_of(spec, consumer) == self.reader else None
 
     @classmethod
     def _of_this_rank(cls, saved: State, spec: DatasetSpec) -> SavedPosition:
-        try:
+        with state.reading_a_state():
             texts = saved["readers"]
-            position = cls(**json.loads(texts.get(_key(spec)) or next(iter(texts.values()))))
-        except (ValueError, TypeError, AttributeError, StopIteration):
-            raise damaged_state() from None
-        if position.reader is None and saved["world_size"] != spec.whole_split.world_size and _key(spec) != _ANY_RANK:
+            position = cls(**json.loads(texts.get(_key(spec)) or next(iter(texts.values()), "")))
+            state.check_keys(vars(position), _TYPES)
+        is_other_world = saved["world_size"] not in (None, spec.whole_split.world_size)
+        if position.reader is None and is_other_world and _key(spec) != _ANY_RANK:
             # What a partial load of a distributed checkpoint leaves on a rank that it has no key for.
             raise reader_refusal({"world_size": saved["world_size"]}, {"world_size": spec.whole_split.world_size})
         return position
@@ -95,8 +110,6 @@ class SavedPosition:
             return None
         if isinstance(self.position, str):
             return load_position(self.position)
-        if isinstance(self.position, list):
-            return migrated(node, context, consumer, self.position)
         if self.last_batch:
             topology = Topology(consumer.world_size, consumer.num_workers, consumer.batch_size, "pad")
             reads = padded_last(

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.checkpoint.legacy.positions_1 import under_version_1_rules
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
@@ -24,7 +23,7 @@ from hf_shardsafe.hf.transforms.late_decoding import decoding_late
 from hf_shardsafe.loading.consistency import confirm_same_data
 from hf_shardsafe.loading.planned import log_remainder
 from hf_shardsafe.loading.workload import Channel, Workload
-from hf_shardsafe.pipeline.indexed import by_index
+from hf_shardsafe.pipeline.indexed import by_index, is_counted
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.rank_split import split_below_maps
@@ -78,7 +77,7 @@ class DatasetSpec:
     @property
     def is_counted(self) -> bool:
         """Whether its rows can be counted ahead."""
-        return self.node.is_indexed and self.node.is_dense
+        return is_counted(self.node)
 
     def edit_features(self, edit: Callable[[Any], Any]) -> DatasetSpec:
         if self.borrowed:
@@ -148,11 +147,10 @@ class DatasetSpec:
 
     def workload(self, channel: Channel | None) -> Workload:
         """What `hf_shardsafe.DataLoader` reads."""
-        node = self.node_to_read(self.output_format)
-        return Workload(node, self.split, self.built_in, self.remainder, channel, self._node_for_version_1)
+        return Workload(self.node, self._for_reading, self.split, self.built_in, self.remainder, channel)
 
-    def _node_for_version_1(self) -> Node:
-        return replace(self, node=under_version_1_rules(self.node)).decoded_for(self.output_format).node
+    def _for_reading(self, node: Node) -> Node:
+        return replace(self, node=node).node_to_read(self.output_format)
 
     def for_step(self, output_format: OutputFormat) -> DatasetSpec:
         """The spec with its decoder set to suit `output_format`. For a table, media stays in its stored bytes."""

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from hf_shardsafe import compat
-from hf_shardsafe.checkpoint.legacy.positions_1 import migrated, under_version_1_rules
+from hf_shardsafe.checkpoint import legacy
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.decode.tables import Encoder
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.pipeline.node import ShuffleOptions
 from hf_shardsafe.pipeline.shuffle import shuffled
 from hf_shardsafe.pipeline.slice.rules import sharded
-from hf_shardsafe.pipeline.streaming import Consumer, dump_position, load_position
+from hf_shardsafe.pipeline.streaming import dump_position
 from hf_shardsafe.reader.context import reading
 from hf_shardsafe.storage.stopping import closed_at_exit
 
 _WINDOW = 100  # the stock buffer above does the rest
-#: Marks a position in an epoch that a state of version 1 began. The positions of such a state are JSON lists.
-_VERSION_1 = "rules=1 "
 
 
 class StockExamplesIterable(compat.ExamplesIterable):
@@ -45,20 +42,13 @@ class StockExamplesIterable(compat.ExamplesIterable):
 
     @closed_at_exit
     def rows(self, position: str) -> Iterator[tuple[Any, str]]:
-        spec, prefix = self._spec.bound(), _VERSION_1 if position.startswith(("[", _VERSION_1)) else ""
-        if prefix:
-            spec = replace(spec, node=under_version_1_rules(spec.node))
+        spec, saved = self._spec.bound(), legacy.StockPosition(position)
+        spec, prefix = replace(spec, node=legacy.under_rules(spec.node, saved.rules)), saved.prefix
         node = spec.node_to_read(OutputFormat("arrow" if spec.features else None))
         # The stock dataset casts each row to the features, so whatever that would change is refused first.
         encoder = Encoder(spec.features) if spec.features else None
         with reading() as context:
-            if position.startswith("["):
-                start = migrated(node, context, Consumer(), json.loads(position))
-            elif position:
-                start = load_position(position.removeprefix(prefix))
-            else:
-                start = node.streamer.start(context, Consumer())
-            stream = node.streamer.resume(context, start)
+            stream = node.streamer.resume(context, saved.start(node, context))
             for row in stream.rows:
                 if encoder:
                     row = {name: values[0] for name, values in encoder.columns([row]).items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,6 +32,7 @@ from hf_shardsafe.hf.transforms.late_decoding import Needs, TakesLazyRows
 from hf_shardsafe.hf.transforms.seeds import known_by_content
 from hf_shardsafe.pipeline.batch import to_columns
 from hf_shardsafe.pipeline.chunks import Chunks, chunked
+from hf_shardsafe.pipeline.indexed import numbering_of
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.origin import batch_origin, origin_of, row_like, traced
 from hf_shardsafe.reader.context import Context
@@ -97,12 +98,9 @@ class _BatchedCall(TakesLazyRows):
     @abstractmethod
     def _outputs(self, attempt: _Attempt) -> Iterable[Row]: ...
 
-    def __call__(self, context: Context, rows: list[Row], first: int) -> Iterator[Row]:
-        batches = []
-        for batch in chunked(iter(rows), self.size):
-            if not self.drop_last or len(batch) >= (self.size or 0):
-                batches.append(_Batch(batch, list(range(first, first + len(batch)))))
-            first += len(batch)
+    def __call__(self, context: Context, rows: list[Row], indices: Sequence[int]) -> Iterator[Row]:
+        batches = list(map(_Batch, chunked(iter(rows), self.size), chunked(iter(indices), self.size)))
+        batches = [batch for batch in batches if not self.drop_last or len(batch.rows) >= (self.size or 0)]
         for attempt in self._attempts(context, batches):
             sound = self._without_failures(context, attempt) if isinstance(attempt.result, Exception) else attempt
             if sound is not None:
@@ -223,11 +221,12 @@ class MapBatches(_BatchedCall):
             columns = self.call.merged(attempt.shown, attempt.given, attempt.result)
             passed_on = [name for name, values in stored_values(columns) if values is before.get(name)]
             rows = _rows_of(columns, passed_on, attempt.batch.rows)
-            aligned = bool(passed_on)
+            needs_origins = self.above.traced or "__key__" not in columns  # to know the rows when they are made again
+            aligned = needs_origins and len(rows) == len(inputs) and _keeps_order(columns, before, inputs)
+        if aligned or (self.above.traced and len(rows) == len(inputs) and _have_same_keys(rows, inputs)):
+            return map(_with_origin_of, rows, inputs)
         if not self.above.traced:
             return rows
-        if len(rows) == len(inputs) and (aligned or _have_same_keys(rows, inputs)):
-            return map(_with_origin_of, rows, inputs)
         origin = batch_origin(inputs)
         rows = [traced(row, origin and origin._replace(part=number)) for number, row in enumerate(rows)]
         return known_by_content(rows) if self.above.seeded else rows
@@ -245,7 +244,27 @@ def in_chunks(node: Node, work: FilterBatches | MapBatches) -> Node:
         calls = AWAITED_BATCHES if work.as_lists else AWAITED_ROWS
     size = work.size and work.size * calls
     row_by_row = isinstance(work, FilterBatches)
-    return Chunks(node, size, work, work.call.with_indices, row_by_row, drops_short_chunk=work.drop_last)
+    numbering = numbering_of(node, work.call.with_indices)
+    return Chunks(node, size, work, numbering, row_by_row, drops_short_chunk=work.drop_last)
+
+
+def _keeps_order(columns: Row, shown: Row, inputs: list[Row]) -> bool:
+    """Whether output i stands for input i: a column is passed on, under any name, and none is put in another order."""
+    shown_lists = {id(_value_so_far(values)) for values in shown.values()}
+    returned = {name: _value_so_far(values) for name, values in stored_values(columns)}
+    if shown_lists.isdisjoint(map(id, returned.values())):
+        return False
+    for name, values in returned.items():
+        if type(values) is list and name in shown:
+            before = [id(_value_so_far(dict.get(row, name))) for row in inputs]
+            if (after := list(map(id, values))) != before and sorted(after) == sorted(before):
+                return False
+    return True
+
+
+def _value_so_far(value: Any) -> Any:
+    """A pending value stays as it is until it has been read."""
+    return value if _is_unread(value) else resolved(value)
 
 
 def _have_same_keys(outputs: list[Row], inputs: list[Row]) -> bool:

@@ -21,6 +21,7 @@ from hf_shardsafe.decode.lazy import LazyRow, SkippableError, decode_all
 from hf_shardsafe.hf.transforms.decoders import decoders_in, with_decoder
 from hf_shardsafe.hf.transforms.seeds import GiveOrigin
 from hf_shardsafe.pipeline.batch import Batch
+from hf_shardsafe.pipeline.chunks import ChunkStep
 from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import N, Node, with_work, work_of
 from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
@@ -140,6 +141,8 @@ def _tuned(node: Node, above: Needs) -> Node:
         return _tuned_decoder(node, work, above)
     if isinstance(work, TakesLazyRows):
         return _tuned_step(node, work, above)
+    if isinstance(node, ChunkStep) and above.lazy:  # a chunk that is made again is known by its rows' records
+        above = replace(above, traced=True)
     if not node.handles_rows:
         return _with_tuned_inputs(node, _for_exact_counts(node, above))
     columns = above.columns if isinstance(node, Batch) else ALL_COLUMNS
@@ -155,10 +158,9 @@ def _with_tuned_inputs(node: N, needs: Needs) -> N:
 def _for_exact_counts(node: Node, needs: Needs) -> Needs:
     """A step that counts the rows of a stream must not count a record that is skipped afterwards.
 
-    If it did, `filter(f).take(100)` would give fewer than 100 rows. The positions in a version 1 state count rows too.
+    If it did, `filter(f).take(100)` would give fewer than 100 rows.
     """
-    counts = node.version == 1 or (node.counts_rows and not node.is_indexed)
-    if counts and _skips_damage(node):
+    if node.counts_rows and not node.is_indexed and _skips_damage(node):
         return replace(needs, columns=ALL_COLUMNS, lazy=False, filtered=False)
     return needs
 

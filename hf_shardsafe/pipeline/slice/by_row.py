@@ -62,6 +62,9 @@ class UnreadRows(NamedTuple):
     reached: Landmark
     wanted: tuple[RowNumbers, ...]
 
+    def has_passed(self, end: UnreadRows) -> bool:
+        return self.reached.row >= end.reached.row
+
 
 @dataclass(frozen=True, eq=False)
 class RowSlice(Cut, Streamer):
@@ -79,8 +82,8 @@ class RowSlice(Cut, Streamer):
 
     @property
     def landmarks(self) -> tuple[Landmark, ...]:
-        """A resume may bring other seeds or rules than those that they were found with."""
-        usable = self.found and self.found.seeds == tuple(self.child.seeds()) and self.version > 1
+        """A resume may bring other seeds than those that they were found with."""
+        usable = self.found and self.found.seeds == tuple(self.child.seeds())
         return self.found.landmarks if self.found and usable else ()
 
     def settings(self) -> list[object]:

@@ -67,4 +67,4 @@ class _Matching(Filter):
 
 def matching(source: Node) -> Node:
     """The source without the rows that its condition leaves out."""
-    return _Matching(source, _is_kept, indexed=False)
+    return _Matching(source, _is_kept, numbering=None)
