@@ -146,6 +146,7 @@ DECODERS: dict[str, Decoder] = {
 PLAIN_DECODERS = (bytes.decode, int, load_json, load_msgpack, load_cbor)
 
 
+@lru_cache(maxsize=4096)
 def content_type(field: str) -> tuple[str, bool]:
     """The extension that says what a field holds, and whether a compression suffix follows it."""
     *rest, last = field.lower().split(".")

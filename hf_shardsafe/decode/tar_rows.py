@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import datasets
@@ -28,10 +30,11 @@ from hf_shardsafe.decode.members import (
     load_npy,
 )
 from hf_shardsafe.errors import ShardError, raise_if_machine_fault, warn
-from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.base import AlikeRecords, Batch, BatchedRecords, Record
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tar.layout import stray_record
 from hf_shardsafe.pipeline.origin import TracedRow, Visit
+from hf_shardsafe.reader.context import Context
 
 _MOST_LAYOUTS = 1024
 #: Text and JSON shorter than this cost less to decode than to put off.
@@ -204,6 +207,41 @@ class DecodeTar(Decode):
 
         return layout_of
 
+    def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
+        if not isinstance(rows, BatchedRecords) or self.row_kind != "plain" or self.threads or self.skips:
+            return super().__call__(context, rows, first)
+        rows_of = partial(self._rows_of, self._layouts(), self.row_maker(context.visit))
+        return chain.from_iterable(map(rows_of, rows.batches))
+
+    def _rows_of(self, layout_of: Callable[[Record], _Layout], make: RowMaker, batch: Batch) -> Iterator[Row]:
+        """Alike records are decoded by column, which saves making each `Record`. From a failure on, `make` decides."""
+        given = 0
+        if type(batch) is AlikeRecords:
+            columns = self._columns(layout_of(batch[0]), batch)
+            names = tuple(columns)
+            with suppress(Exception):
+                # The keys only end the loop where every column is a constant.
+                for values in zip(*columns.values(), batch.keys):  # noqa: B905
+                    row = dict(zip(names, values))  # noqa: B905 - a keyword would slow the call
+                    given += 1
+                    yield row
+        if given < len(batch):
+            yield from map(make, batch[given:])
+
+    def _columns(self, layout: _Layout, batch: AlikeRecords) -> dict[str, Iterable[Any]]:
+        """Each column's values, which are decoded as they are taken."""
+        origin: dict[str, Iterable[Any]] = {
+            "__key__": batch.keys,
+            "__url__": repeat(batch.shard.alias or batch.shard.url),
+        }
+        columns = {column: origin.get(column, repeat(None)) for column in self.features}
+        for member, column, load in layout.values:
+            columns[column] = map(load, batch.columns[member])
+        for member, column, load, suffix, finish in layout.media:
+            stored = _with_paths(map(load, batch.columns[member]), batch.keys, suffix)
+            columns[column] = map(finish, stored) if finish else stored
+        return columns
+
     def row_maker(self, visit: Visit = ()) -> RowMaker:
         if self.row_kind == "lazy":
             return self._lazy_row_maker(visit)
@@ -307,6 +345,10 @@ class DecodeTar(Decode):
                 'Or repair it, leave the field out with columns=, or pass on_error="skip".'
             )
             raise self.damage(message, record.shard.url, record.key, record.offset) from error
+
+
+def _with_paths(contents: Iterable[bytes], keys: list[str], suffix: str) -> Iterator[dict[str, Any]]:
+    return ({"bytes": content, "path": key + suffix} for content, key in zip(contents, keys, strict=True))
 
 
 def _traced_row(make: RowMaker, visit: Visit, record: Record) -> Row:

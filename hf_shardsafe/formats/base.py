@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any, ClassVar, Literal, NamedTuple
+from itertools import chain, repeat
+from typing import Any, ClassVar, Literal, NamedTuple, cast
+
+import numpy as np
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.formats.compression import InflatedFile, detect
@@ -24,6 +26,8 @@ FIRST_CHUNK_BYTES = 1 << 15
 FAR = 1 << 62
 BULK_RECORD_BYTES = 160 << 10  # beyond this, a second copy of the bytes costs more than parsing headers one by one
 _SHOWN_BYTES = 48
+_SHORT_PAYLOAD_BYTES = 512
+_MANY_PAYLOADS = 256  # for fewer, setting numpy to work costs more than it saves
 
 KeySplit = Literal["first", "last"]
 #: A member's bytes, unless `ParseOptions` asked for less: a promise of them, their number, or nothing.
@@ -56,7 +60,7 @@ class CorruptRecord:
 #: What stands at one position of a shard.
 Item = Record | CorruptRecord
 #: Holds `Record` and, only when skipping, `CorruptRecord`. A union would cost every reader a check of each item.
-Batch = list[Any]
+Batch = Sequence[Any]
 
 
 def no_field(_: str) -> bool:
@@ -104,17 +108,90 @@ class RecordRun(NamedTuple):
     stops: Integers
     offsets: Integers
 
-    def payloads(self, data: Any, parsing: ParseOptions) -> Iterator[tuple[Payload, ...]]:
-        """Each record's payloads, copied out of `data`, which is any buffer whose slices are bytes."""
-        columns: list[Iterable[Payload]] = []
-        for name, starts, stops in zip(self.fields, self.starts.T, self.stops.T, strict=True):
+    def columns(self, data: Any, parsing: ParseOptions) -> list[Sequence[Payload]]:
+        """Each field's payloads. `data` is any buffer whose slices are bytes, and must outlast their reading."""
+        columns: list[Sequence[Payload]] = []
+        wanted_bytes, sizes = 0, (self.stops - self.starts).T
+        for column, (name, total) in enumerate(zip(self.fields, sizes.sum(axis=1).tolist(), strict=True)):
             if parsing.wanted is None or parsing.wanted(name):
-                columns.append([data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+                columns.append(_payloads(data, self.starts[:, column], self.stops[:, column]))
+                wanted_bytes += total
             elif parsing.sizes:
-                columns.append(iter((stops - starts).tolist()))
+                columns.append(sizes[column].tolist())
             else:
-                columns.append(repeat(None, len(self.keys)))
-        return zip(*columns, strict=True)
+                columns.append([None] * len(self.keys))
+        # Payloads that are a small part of the buffer must not keep all of it alive.
+        return columns if 2 * wanted_bytes > len(data) else list(map(list, columns))
+
+
+def _payloads(data: Any, starts: Integers, stops: Integers) -> Sequence[bytes]:
+    """The bytes of `data` from each start to its stop."""
+    longest = int((stops - starts).max()) if len(starts) >= _MANY_PAYLOADS else 0
+    if 0 < longest <= min(_SHORT_PAYLOAD_BYTES, len(data) - starts[-1]):
+        # numpy cuts strings from their padding of zeros more quickly than Python slices.
+        padded = np.ndarray(len(data) - longest + 1, f"S{longest}", data, 0, (1,))[starts]
+        if np.array_equal(np.char.str_len(padded), stops - starts):
+            return cast(list[bytes], padded.tolist())
+    return _Slices(data, starts.tolist(), stops.tolist())
+
+
+@dataclass
+class _Slices(Sequence[bytes]):
+    """Payloads, each copied at its turn. So it takes the memory of the last, which the processor has cached."""
+
+    data: Any
+    starts: list[int]
+    stops: list[int]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return _Slices(self.data, self.starts[place], self.stops[place])
+        return self.data[self.starts[place] : self.stops[place]]
+
+    def __iter__(self) -> Iterator[bytes]:
+        data = self.data
+        return (data[start:stop] for start, stop in zip(self.starts, self.stops, strict=True))
+
+
+@dataclass
+class AlikeRecords(Sequence[Record]):
+    """A batch of records with the same fields, which makes each `Record` at its turn.
+
+    Thousands of them at a time would set off the garbage collector again and again.
+    """
+
+    keys: list[str]
+    fields: tuple[str, ...]
+    columns: list[Sequence[Any]]
+    offsets: list[int]
+    shard: Shard
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, place: Any) -> Any:
+        kind = AlikeRecords if isinstance(place, slice) else Record
+        payloads = [column[place] for column in self.columns]
+        return kind(self.keys[place], self.fields, payloads, self.offsets[place], self.shard)
+
+    def __iter__(self) -> Iterator[Record]:
+        payloads = zip(*self.columns, strict=True)
+        return as_records(zip(self.keys, repeat(self.fields), payloads, self.offsets, repeat(self.shard)))
+
+
+class BatchedRecords(chain[Any]):
+    """An iterator over records. Before it is first advanced, a decoder may take its `batches` instead."""
+
+    batches: Iterator[Batch]
+
+    @classmethod
+    def of(cls, batches: Iterator[Batch]) -> BatchedRecords:
+        records = cast(BatchedRecords, cls.from_iterable(batches))
+        records.batches = batches
+        return records
 
 
 class Format(ABC):

@@ -33,14 +33,14 @@ else:
     from backports import zstd
 
 SUFFIXES = ("gz", "bz2", "xz", "zst", "zstd", "lz4")
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b\x08"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\0"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
-    "zlib": re.compile(rb"\x78[\x01\x5e\x9c\xda]"),
-}
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)"
+    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<lz4>\x04\x22\x4d\x18)"
+    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])"
+)
 _CORRUPT: Any = (OSError, RuntimeError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)  # isal mistypes its error
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 18
@@ -68,7 +68,8 @@ class _Inflater(Protocol):
 
 
 def detect(head: bytes) -> str | None:
-    return next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
+    match = _MAGIC.match(head)
+    return match.lastgroup if match else None
 
 
 def _decompressor(codec: str) -> _Inflater:

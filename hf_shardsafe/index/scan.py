@@ -105,7 +105,7 @@ def scan(
         file = finder.file if finder else raw
         skimmed = _skim(session, storage, shard, shard_format, parsing, segments) if segments and not codec else None
         for batch in skimmed or shard_format.read(file, 0, None, parsing, CHUNK_BYTES):
-            findings.add(findings.with_stand_ins(batch) if parsing.skip else batch)
+            findings.add(findings.with_stand_ins(batch) if parsing.skip else list(batch))
         shard, records = session.probe(shard, storage), len(findings.offsets)
         if finder:
             inflated_size = finder.file.reached

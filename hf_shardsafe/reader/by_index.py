@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hf_shardsafe.errors import ShardError, StaleIndexError
-from hf_shardsafe.formats.base import Batch, CorruptRecord, MisalignedError, ParseOptions
+from hf_shardsafe.formats.base import Batch, CorruptRecord, Item, MisalignedError, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.index.offsets import Offsets
@@ -39,6 +39,7 @@ def read_shard_noting_count(context: Context, catalog: Catalog, number: int, par
     for batch in read_shard(context, catalog, number, parsing):
         found += len(batch)
         yield batch
+        del batch  # as in `read_span`
     if (stated := catalog.stated(context.session, number)) not in (None, found):
         catalog.wrong_count = str(catalog.stale(number, f"it has {found} records, not {stated}"))
         effect = "This read does not depend on it, but len(), a split, a shuffle and a saved position would."
@@ -79,6 +80,7 @@ def read_span(
             return
         left -= len(batch)
         yield batch
+        del batch  # so that the next chunk is read into the same memory, which the processor has cached
     raise catalog.stale(number, f"it has fewer than {total} records")
 
 
@@ -103,7 +105,7 @@ def _aligned(
             yield unplaced.pop(0) if unplaced else damage
             place = next(places, None)
 
-    held: Batch = []
+    held: list[Item] = []
     for batch in batches:
         if held:
             yield held
@@ -155,6 +157,7 @@ def _by_offset(
                     raise catalog.stale(number, f"record {first} has another key")
                 unchecked = False
             yield batch
+            del batch  # as in `read_span`
     except ShardError as error:
         check_size()
         if isinstance(error, MisalignedError) and error.key is None:

@@ -115,7 +115,7 @@ def _read_piece(context: Context, catalog: Catalog, piece: _Piece, parsing: Pars
     given = 0
     for batch in read_span(context, catalog, number, first, int(records[-1]) + 1, total, parsing, by_offset=True):
         upto = int(records.searchsorted(first + len(batch)))
-        kept = [batch[place] for place in (records[given:upto] - first).tolist()]
+        kept = list(map(list(batch).__getitem__, (records[given:upto] - first).tolist()))
         if compares_keys and checksum_keys([item.key for item in kept]) != piece.key_checksums[given:upto].tolist():
             raise catalog.stale(number, f"a record from number {first} on has another key")
         first, given = first + len(batch), upto

@@ -21,6 +21,7 @@ from hf_shardsafe.storage.prefetch import FULL_READ_AHEAD, ReadAhead
 from hf_shardsafe.storage.session import Session
 
 _SMALL_RECORD_BYTES = 8 << 10
+_LONG_CHUNK_BYTES = 5 << 20  # for photos, of which a usual chunk holds too few to spread the cost of a parse
 _LANE_CHUNK_BYTES = 1 << 20
 _LONG_LANE_READ_BYTES = 4 << 20
 _SHORTEST_CHUNK = 1 << 18
@@ -131,7 +132,8 @@ class Context:
         Every open span holds a chunk's records, so a lane takes only about what a window needs.
         """
         if not self.lane_records:
-            return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, CHUNK_BYTES)
+            longest = CHUNK_BYTES if remote or record_bytes < _SMALL_RECORD_BYTES else _LONG_CHUNK_BYTES
+            return _clamped(self.buffer_bytes(limits) // 16, _SHORTEST_READ, longest)
         # A remote lane holds this many bytes in any case. Small records are mostly padding, which is not kept.
         if remote or record_bytes < _SMALL_RECORD_BYTES:
             chunk = _LANE_CHUNK_BYTES

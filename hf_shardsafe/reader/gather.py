@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, ParseOptions, as_records
+from hf_shardsafe.formats.base import BULK_RECORD_BYTES, Batch, Item, ParseOptions, as_records
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import Page, checksum_keys
 from hf_shardsafe.index.offsets import Offsets
@@ -98,7 +98,9 @@ class Gatherer:
                 for lanes in _bunches(sizes):
                     yield from bunch(row, lanes)
 
-    def _parse(self, files: list[LocalFile | JoinedFile], index: Page, first: Integers, stop: Integers) -> Batch | None:
+    def _parse(
+        self, files: list[LocalFile | JoinedFile], index: Page, first: Integers, stop: Integers
+    ) -> list[Item] | None:
         """The records from `first` to `stop` in `index`, for each of the files."""
         offsets, key_checksums = index
         counts, starts = stop - first, offsets[first]
@@ -129,5 +131,5 @@ class Gatherer:
         ):
             return None
         shards = chain.from_iterable(map(repeat, [file.shard for file in files], counts.tolist()))
-        payloads = run.payloads(self._buffer, self._parsing)
+        payloads = zip(*run.columns(self._buffer, self._parsing), strict=True)
         return list(as_records(zip(run.keys, repeat(run.fields), payloads, found.tolist(), shards)))

@@ -167,9 +167,10 @@ def _look(
     sample, raw = Sample(), session.open(shard, storage)
 
     def defer(_: str, offset: int, size: int) -> Deferred | None:
+        if size <= _LARGE_MEMBER_BYTES:
+            return None
         can_seek = not sample.compressed and raw.size is not None and not storage.metadata_of(shard).ignores_range
-        large = size > _LARGE_MEMBER_BYTES
-        return Deferred(offset, size, partial(_fetch_later, shard, storage)) if large and can_seek else None
+        return Deferred(offset, size, partial(_fetch_later, shard, storage)) if can_seek else None
 
     parsing = replace(parsing, defer_payload=defer, sizes=True)
     with shard_format.opened(raw) as file:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from hf_shardsafe.formats.base import Batch, no_field
+from hf_shardsafe.formats.base import Batch, BatchedRecords, no_field
 from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
@@ -90,10 +90,13 @@ class IndexedShards(ShardFiles, CountedSource):
 
     def _from_the_start(self, context: Context, start: int, stop: int) -> Iterator[Element]:
         shards = (read_shard(context, self.catalog, n, self.parsing) for n in range(len(self.catalog.shards)))
-        return islice(self._records(context, shards), start, stop) if start < stop else iter(())
+        records = self._records(context, shards)
+        if (start, stop) == (0, END):
+            return records
+        return islice(records, start, stop) if start < stop else iter(())
 
     def _records(self, context: Context, spans: Iterable[Iterator[Batch]]) -> Iterator[Element]:
-        return chain.from_iterable(chain_spans(context, self.catalog, spans))
+        return BatchedRecords.of(chain_spans(context, self.catalog, spans))
 
     def indexes_of(self, positions: Integers) -> Integers:
         """The indexes of the records at these positions of the catalog, without those that a subset leaves out."""

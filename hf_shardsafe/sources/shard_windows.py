@@ -9,7 +9,7 @@ The order never depends on how a window is read. There are three ways:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class _Stage(NamedTuple):
 
     work: Work
     context: Context
-    slices: Iterator[list[Element]]
+    slices: Iterator[Sequence[Element]]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class ShardWindows(Windows):
                     step = max(step, len(batch))
                 yield ready
                 items = list(map(items.__getitem__, group.picks(window, self.start, self.stop).tolist()))
-                batch = []  # or it would keep alive what has been handed out
+                batch = ()  # or it would keep alive what has been handed out
                 is_full = context.window is not None and context.window.spill is not None
                 ready = fetch_deferred(context, self.catalog, self.parsing, items)
                 if window == windows[-1]:

@@ -167,6 +167,16 @@ def test_runs_of_small_records_take_the_bulk_path(monkeypatch):
         assert sum(len(run.keys) for run in runs if run) > 950
 
 
+@pytest.mark.parametrize("odd", [b"", b"\0", b"ab\0", b"a\0b", b"x" * 512, b"x" * 513])
+def test_short_payloads_come_whole_whatever_they_and_their_padding_hold(odd):
+    members = [(f"{number:04d}.bin", odd if number == 300 else b"%d" % number) for number in range(400)]
+    blob = bytearray(pack(members, tarfile.USTAR_FORMAT))
+    for padding in (0, 0x55):
+        blob[100 * 512 + 512 + 2] = padding  # just after the two bytes of record 50
+        records = parse(bytes(blob), 0, len(blob.rstrip(b"\0")) + 511 & -512, chunk=1 << 20)
+        assert [record.payloads[0] for record in records] == [data for _, data in members]
+
+
 @pytest.mark.parametrize("fmt", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_a_member_over_8_gib(fmt, tmp_path):
     from support.shards import load

@@ -15,8 +15,8 @@ from hf_shardsafe import ShardSafeError
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.index import offsets, scan
-from hf_shardsafe.pipeline import shuffle_windows
 from hf_shardsafe.reader import gather
+from hf_shardsafe.sources import shard_windows
 
 ODDITIES = {
     "none": members_of,
@@ -48,7 +48,7 @@ def test_rows_are_those_of_the_general_reader(tmp_path_factory, oddity, counts, 
     files = write(tmp_path_factory.mktemp("shards"), counts, ODDITIES[oddity])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gather, "_BUNCH_BYTES", bunch)
-        patch.setattr(shuffle_windows, "_WINDOWS_LOCATED", 3)
+        patch.setattr(shard_windows, "_WINDOWS_LOCATED", 3)
         for module in (offsets, scan):
             patch.setattr(module, "PAGE_RECORDS", 16)
         dataset = load(files, on_error=on_error).shuffle(seed=1, buffer_size=buffer_size).skip(skipped)

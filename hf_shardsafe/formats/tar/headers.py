@@ -87,8 +87,8 @@ def is_header(block: bytes) -> bool:
         return False
     summed = block[: _CHECKSUM.start] + block[_CHECKSUM.stop : BLOCK]
     unsigned = sum(summed) + BLANK_CHECKSUM
-    signed = unsigned - 256 * sum(byte > 127 for byte in summed)
-    return _number(block[_CHECKSUM]) in (unsigned, signed)
+    stated = _number(block[_CHECKSUM])
+    return stated == unsigned or stated == unsigned - 256 * sum(byte > 127 for byte in summed)
 
 
 def _number(field: bytes) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import repeat
 from operator import eq
 from typing import NamedTuple
 
@@ -12,14 +11,15 @@ from hf_shardsafe.formats.base import (
     BULK_RECORD_BYTES,
     FAR,
     FIRST_CHUNK_BYTES,
+    AlikeRecords,
     Batch,
     CorruptRecord,
+    Item,
     MisalignedError,
     ParseOptions,
     Payload,
     Record,
     RecordRun,
-    as_records,
     overrun,
 )
 from hf_shardsafe.formats.tar.bulk import parse_run
@@ -79,12 +79,14 @@ class SpanReader:
         size = chunk if self._stop < FAR else min(chunk, FIRST_CHUNK_BYTES)
         records_are_small = size == chunk
         while self._position < self._stop:
-            batch: Batch = []
+            items: list[Item] = []
+            batch: Batch = items
             start, failure = self._position, None
             try:
-                try_bulk = records_are_small and not self._after_damage
-                if not (try_bulk and self._read_in_bulk(batch, size)):
-                    self._read_members(batch, start + size)
+                if records_are_small and not self._after_damage:
+                    batch = self._read_in_bulk(size) or items
+                if batch is items:
+                    self._read_members(items, start + size)
             except ShardError as error:
                 failure = error  # the sound records before it come first
             try:
@@ -105,34 +107,33 @@ class SpanReader:
                 "Members must be named KEY.FIELD, as in 0001.jpg, and must not begin with a dot."
             )
 
-    def _read_in_bulk(self, batch: Batch, size: int) -> bool:
-        """Adds a run of alike records to `batch`. Returns False if it finds none, and `_read_members` must read on."""
+    def _read_in_bulk(self, size: int) -> AlikeRecords | None:
+        """A run of alike records. Returns None if it finds none, and `_read_members` must read on."""
         start = self._position
         left = self._stop - start
         if left < _SHORTEST_RUN:
-            return False
+            return None
         is_last = left <= size + size // 2
         data = self._file.read(start, left if is_last else size)
         run = parse_run(data, is_last and len(data) == left, self._parsing)
         # After a short run, most of `data` would be read and parsed again.
         is_long = run and (run.offsets[-1] >= len(data) // 4 or left - run.offsets[-1] <= size)
-        if run and is_long and self._take_run(batch, run, data):
-            return True
+        if run and is_long and (records := self._take_run(run, data)):
+            return records
         self._headers.keep(data, start)
-        return False
+        return None
 
-    def _take_run(self, batch: Batch, run: RecordRun, data: bytes) -> bool:
+    def _take_run(self, run: RecordRun, data: bytes) -> AlikeRecords | None:
         keys, shard = run.keys, self._file.shard
         if any(map(eq, keys, keys[1:])):  # one record with duplicate members
-            return False
+            return None
         offsets = (run.offsets + self._position).tolist()
         if not self._parsing.unsorted and (key := self._seen_keys.conflict(keys, run.fields)):
             raise scattered(shard, key, offsets[keys.index(key)], run.fields)
-        batch += as_records(zip(keys, repeat(run.fields), run.payloads(data, self._parsing), offsets, repeat(shard)))
-        self._position = offsets[-1]
-        return True
+        self._position = offsets.pop()
+        return AlikeRecords(keys, run.fields, run.columns(data, self._parsing), offsets, shard)
 
-    def _read_members(self, batch: Batch, until: int) -> None:
+    def _read_members(self, batch: list[Item], until: int) -> None:
         """Adds records to `batch` member by member, up to the first that starts at or after `until`.
 
         The loop is hot, so it looks names up only once.
@@ -239,7 +240,7 @@ class SpanReader:
         record.problem = self._headers.truncated(where, position, record.key)
         return record.problem
 
-    def _close(self, batch: Batch, record: _OpenRecord) -> None:
+    def _close(self, batch: list[Item], record: _OpenRecord) -> None:
         if not record.fields:
             return
         key, fields, shard = record.key, tuple(record.fields), self._file.shard
@@ -254,7 +255,7 @@ class SpanReader:
                 raise scattered(shard, key, record.start, fields)
             batch.append(tuple.__new__(Record, (key, fields, record.payloads, record.start, shard)))
 
-    def _skip_damage(self, batch: Batch, record: _OpenRecord, position: int, error: ShardError) -> None:
+    def _skip_damage(self, batch: list[Item], record: _OpenRecord, position: int, error: ShardError) -> None:
         """Go on at the next sound header. The open record is kept only if it has all the usual fields."""
         damage_start = record.start if record.fields else position
         if record.fields and not record.problem and frozenset(record.fields) == self._parsing.usual:

@@ -20,6 +20,7 @@ from hf_shardsafe.formats.base import (
     Batch,
     CorruptRecord,
     Format,
+    Item,
     ParseOptions,
     Record,
     as_records,
@@ -106,7 +107,7 @@ class TFRecords(Format):
         size = min(chunk, FIRST_CHUNK_BYTES) if stop is None else chunk
         known_headers: dict[bytes, int] = {}
         while start < end:
-            batch: Batch = []
+            batch: list[Item] = []
             try:
                 data = file.read(start, max(min(size, end - start), _HEADER_BYTES))
                 if not data:
@@ -138,7 +139,7 @@ class TFRecords(Format):
 
     @staticmethod
     def _parse_many(
-        batch: Batch, data: bytes, base: int, file: File, parsing: ParseOptions, known_headers: dict[bytes, int]
+        batch: list[Item], data: bytes, base: int, file: File, parsing: ParseOptions, known_headers: dict[bytes, int]
     ) -> int:
         """Add the sound records at the start of `data`, which lies at offset `base`. Returns their size.
 
@@ -176,7 +177,7 @@ class TFRecords(Format):
         batch += as_records(zip(repeat(""), repeat(FIELDS), contents, offsets, repeat(file.shard)))
         return at
 
-    def _parse_one(self, batch: Batch, data: bytes, start: int, file: File, parsing: ParseOptions) -> int:
+    def _parse_one(self, batch: list[Item], data: bytes, start: int, file: File, parsing: ParseOptions) -> int:
         """Add a record that is longer than the chunk, and return its end; or say why it is unsound."""
 
         def error(cause: str) -> ShardError:
