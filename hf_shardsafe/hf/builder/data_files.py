@@ -25,10 +25,15 @@ class LeftToStock(ShardSafeError):
     """These files or options are for the builder of `datasets` itself. The message says why."""
 
 
+def _only_in_stock(stock_config: type, our_config: type) -> dict[str, Any]:
+    """The options that only the stock builder has, with their defaults."""
+    ours = {"features", *(option.name for option in fields(our_config))}
+    return {option.name: option.default for option in fields(stock_config) if option.name not in ours}
+
+
 def lacking_options(given: Mapping[str, Any], stock_config: type, our_config: type) -> list[str]:
     """The options of the stock builder that are set to something that ours cannot do."""
-    ours = {option.name for option in fields(our_config)}
-    defaults = {option.name: option.default for option in fields(stock_config) if option.name not in ours}
+    defaults = _only_in_stock(stock_config, our_config)
     return [name for name, default in defaults.items() if given.get(name) is not None and given[name] != default]
 
 
@@ -60,8 +65,12 @@ def refuse_lacking(names: Sequence[str]) -> None:
 def without_stock_options(options: Mapping[str, Any], stock_config: type, our_config: type) -> dict[str, Any]:
     """Raises LeftToStock unless the options that only the stock builder has are at their defaults."""
     refuse_lacking(lacking_options(options, stock_config, our_config))
-    only_stock = {option.name for option in fields(stock_config)} - {option.name for option in fields(our_config)}
-    return {name: value for name, value in options.items() if name not in only_stock - {"features"}}
+    only_stock = _only_in_stock(stock_config, our_config)
+    return {name: value for name, value in options.items() if name not in only_stock}
+
+
+def accompanies_data(name: str) -> bool:
+    return bool(_NEVER_DATA.fullmatch(name)) or name in compat.NOT_DATA
 
 
 @dataclass
@@ -76,7 +85,7 @@ class DataFileSelection:
         if any(is_zip(file.url) for file in files):
             raise LeftToStock("hf_shardsafe does not read zip archives")
         if len(files) > 1:
-            files = [file for file in files if not (_NEVER_DATA.fullmatch(file.name) or file.name in compat.NOT_DATA)]
+            files = [file for file in files if not accompanies_data(file.name)]
         if not any(self.file_names.search(file.name) for file in files):
             return files
         others = {file.url for file in files if not self.file_names.search(file.name) and is_never_a_shard(file.url)}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardSafeError
+from hf_shardsafe.formats.parquet_pages import MALFORMED, Page, Read, page_by_headers, page_by_index, page_of_nulls
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import Task, run_ahead
 from hf_shardsafe.sources.parquet.footers import Footer
@@ -23,6 +24,7 @@ _CLOSE_BYTES = 1 << 10  # a gap that is cheaper to fetch than to make another re
 _FIRST_REQUEST_BYTES = 1 << 20
 _LONGEST_REQUEST_BYTES = 8 << 20
 _SHORTEST_REQUEST_BYTES = 64 << 10
+_SMALLEST_PAGE_WORTH_A_REQUEST = 16 << 10
 _GROUPS_TOGETHER = 32
 
 
@@ -66,7 +68,7 @@ class Extent(NamedTuple):
     """Serves the file's bytes from `start` on. `read` takes an offset in the file and a size."""
 
     start: int
-    read: Callable[[int, int], bytes]
+    read: Read
 
 
 class ChunkFile(io.RawIOBase):
@@ -134,7 +136,7 @@ class Fetcher:
             with closing(self.context.session.open(self.footer.shard, self.storage)) as file:
                 for read in reads:
                     file.check()
-                    yield read, [Extent(chunk.start, file.read) for chunk in read.chunks]
+                    yield read, [self._entered(read, chunk, file.read) for chunk in read.chunks]
             return
         pool = self.context.session.pool("row groups")
         for some, fetched in run_ahead(pool, map(self._task, self._together(reads)), self._longest * 3):
@@ -170,14 +172,12 @@ class Fetcher:
 
     def _task(self, some: list[GroupRead]) -> Task[tuple[list[GroupRead], list[Extent]]]:
         ranges = _joined(chunk for read in some for chunk in set(read.chunks).difference(self._large_chunks(read)))
-        session, shard = self.context.session, self.footer.shard
+        session = self.context.session
 
         def fetch(span: tuple[int, int]) -> Extent:
-            return Extent(span[0], partial(_sliced, span[0], session.read(shard, self.storage, *span)))
+            return Extent(span[0], partial(_sliced, span[0], self._read(span[0], span[1] - span[0])))
 
         def run() -> tuple[list[GroupRead], list[Extent]]:
-            if any(start < 0 or stop > (shard.size or 0) for start, stop in ranges):
-                raise ShardError("its footer places a column outside the file")
             return some, list(session.each(fetch, ranges, parallel=len(ranges) > 1))
 
         return Task(sum(stop - start for start, stop in ranges), run)
@@ -188,4 +188,59 @@ class Fetcher:
         read_ahead = ReadAhead(min(_FIRST_REQUEST_BYTES, longest), longest, 2)
         likely_end = chunk.start + chunk.size * read.stop // read.rows
         file = self.context.session.open(self.footer.shard, self.storage, read_ahead, likely_end)
-        return Extent(chunk.start, cleanup.enter_context(closing(file)).read)
+        cleanup.callback(file.close)
+
+        def stream(offset: int, size: int) -> bytes:
+            """Past the likely end, only what is asked for is fetched: mostly the rest of the last page."""
+            ahead = max(min(size, likely_end - offset), 0)
+            return (file.read(offset, ahead) if ahead else b"") + self._read(offset + ahead, size - ahead)
+
+        return self._entered(read, chunk, stream)
+
+    def _entered(self, read: GroupRead, chunk: Chunk, stream: Read) -> Extent:
+        """The chunk, without the pages before the first wanted row where those can be left out."""
+        if chunk.size * read.first // read.rows > _SMALL_CHUNK_BYTES and self._takes_nulls(chunk.leaf):
+            column = self.footer.metadata.schema.column(chunk.leaf)
+            try:
+                page = self._page_with(read, chunk)
+                nulls = page_of_nulls(page.first_row, column.max_definition_level, column.max_repetition_level)
+            except ShardSafeError:  # a failure of the storage
+                raise
+            except MALFORMED:  # pyarrow will say what is wrong
+                return Extent(chunk.start, stream)
+            if page.first_row and chunk.start + page.dictionary_bytes + len(nulls) <= page.offset < chunk.stop:
+                start = self._read(chunk.start, page.dictionary_bytes) if page.dictionary_bytes > 0 else b""
+                return Extent(chunk.start, partial(_spliced, chunk, start + nulls, page.offset, stream))
+        return Extent(chunk.start, stream)
+
+    def _takes_nulls(self, leaf: int) -> bool:
+        """Whether nulls may stand in for a leaf's first rows. Leaves that share a list must agree on its lengths."""
+        column, names = self.footer.metadata.schema.column(leaf), self.footer.columns_of_leaves
+        if not column.max_repetition_level:
+            return bool(column.max_definition_level)
+        kinds = [str(field.type) for field in self.footer.schema if field.name == names[leaf]]
+        return names.count(names[leaf]) == 1 and not any(
+            "fixed_size_list" in kind or "tensor" in kind for kind in kinds
+        )
+
+    def _page_with(self, read: GroupRead, chunk: Chunk) -> Page:
+        footer = self.footer
+        if footer.metadata.row_group(read.group).column(chunk.leaf).has_offset_index:
+            index = self._read(*footer.offset_indexes[read.group][chunk.leaf])
+            return page_by_index(self._read, index, chunk.start, read.first)
+        has_lists = footer.metadata.schema.column(chunk.leaf).max_repetition_level > 0
+        smallest = 0 if footer.shard.is_local else _SMALLEST_PAGE_WORTH_A_REQUEST
+        return page_by_headers(self._read, chunk.start, read.first, has_lists=has_lists, smallest_page=smallest)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        stop = min(offset + size, self.footer.shard.size or 0)
+        return self.context.session.read(self.footer.shard, self.storage, offset, stop) if 0 <= offset < stop else b""
+
+
+def _spliced(chunk: Chunk, start: bytes, rest_offset: int, stream: Read, offset: int, size: int) -> bytes:
+    """Reads a chunk that consists of `start`, and then of the file's bytes from `rest_offset` on."""
+    at = offset - chunk.start
+    begun = start[at : at + size]
+    position = rest_offset + max(at - len(start), 0)
+    missing = min(size - len(begun), chunk.stop - position)
+    return begun + stream(position, missing) if missing > 0 else begun

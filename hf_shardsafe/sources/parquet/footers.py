@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
 from hf_shardsafe.formats.base import HEAD_BYTES, wrong_start
+from hf_shardsafe.formats.parquet_pages import offset_indexes
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.index.sharing import SharedScan, shared_counts
 from hf_shardsafe.plan.hashing import Integers, digest
@@ -61,6 +62,10 @@ class Footer:
     def columns_of_leaves(self) -> list[str]:
         """Parquet stores each plain value within a nested column, a leaf, on its own. This names each one's column."""
         return [path[0] for path in self._file.reader.column_paths]
+
+    @cached_property
+    def offset_indexes(self) -> list[list[tuple[int, int]]]:
+        return offset_indexes(self.stored[len(_MAGIC) :])
 
     @cached_property
     def _file(self) -> pq.ParquetFile:
@@ -194,12 +199,16 @@ class Footers:
     def count(self, session: Session, number: int) -> int:
         if number not in self._runs:
             self.adopt(number, self._group_rows(session, number))
-        return int(self._runs[number].sum())
+        return self.known_count(number)
+
+    def known_count(self, number: int) -> int:
+        """0 for a file that is not counted yet."""
+        return int(self._runs[number].sum()) if number in self._runs else 0
 
     def counts(self, session: Session, exchange: SharedScan | None = None) -> Integers:
         """Every file's count. With `exchange`, the ranks that call this divide the footers among them."""
         if self._counts is None:
-            if exchange and not self.counted:
+            if exchange is not None and not self.counted:
                 self._share(session, exchange)
             numbers, parallel = range(len(self.shards)), self.remote and not self.counted
             counts = session.each(lambda number: self.count(session, number), numbers, parallel=parallel)

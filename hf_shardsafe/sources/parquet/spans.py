@@ -119,11 +119,14 @@ class SpanReader:
     def _batches(self, read: GroupRead, extents: list[Extent]) -> Iterator[pa.RecordBatch]:
         """A dictionary may make rows any size, so each batch is sized by the one before it."""
         self._file.serve(extents)
-        position = 0
-        for batch in self._reader.iter_batches(self._batch_rows, [read.group], self._leaves, use_threads=False):
+        row_bytes = sum(chunk.plain_bytes for chunk in read.chunks) // read.rows
+        position, most = 0, max(min(self._batch_bytes // max(row_bytes, 1), _MOST_BATCH_ROWS), 1)
+        for batch in self._reader.iter_batches(
+            min(self._batch_rows, most), [read.group], self._leaves, use_threads=False
+        ):
             start, position = position, position + len(batch)
             fitting = self._batch_bytes * len(batch) // max(batch.get_total_buffer_size(), 1)
-            self._batch_rows = max(min(fitting, 8 * self._batch_rows, _MOST_BATCH_ROWS), 1)
+            self._batch_rows = max(min(fitting, 8 * self._batch_rows, most), 1)
             self._reader.set_batch_size(min(self._batch_rows, max(read.stop - position, 1)))
             if position > read.first:
                 yield batch[max(read.first - start, 0) : read.stop - start]
@@ -133,7 +136,7 @@ class SpanReader:
 
     def _within_room(self, read: GroupRead, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """A shuffle has many row groups open, and the pages of each may take more than its share of the memory."""
-        if not self._context.lane_records:
+        if not self._context.lane_records or self._context.sharers == 1:
             return batches
         pages = (max(_PAGE_BYTES, chunk.plain_bytes * _PAGE_VALUES // read.rows) for chunk in read.chunks)
         held = sum(
