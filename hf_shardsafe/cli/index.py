@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import signal
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -21,16 +22,22 @@ from hf_shardsafe.cli.source import all_shards, hub_repo, open_builder, root_of,
 from hf_shardsafe.decode.tar_rows import DecodeTar
 from hf_shardsafe.errors import ShardSafeError, printable, redact, warn
 from hf_shardsafe.formats.base import ParseOptions, Record, no_field
+from hf_shardsafe.formats.json_lines import JsonLines
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
+from hf_shardsafe.hf.builder.json_lines import refuse_documents
 from hf_shardsafe.hf.registration import BUILDERS
+from hf_shardsafe.index.entry import ShardIndex
+from hf_shardsafe.index.progress import progress
+from hf_shardsafe.index.row_groups import ROW_GROUPS, IndexedFile, encode_row_groups, read_row_groups
 from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.parquet.footers import read_footer
 from hf_shardsafe.storage.hub import parse_hub
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
-from hf_shardsafe.tables.indexer import Indexer, table_files
+from hf_shardsafe.tables.indexer import Indexer, index_places, table_files
 from hf_shardsafe.tables.published import METADATA
 from hf_shardsafe.tables.small_fields import SmallFields
 from hf_shardsafe.views.markup import count_text
@@ -70,8 +77,11 @@ def _launched_ranks(seconds: float) -> Iterator[tuple[int, SharedScan | None]]:
 
 @dataclass
 class _Changes:
-    """Files by URL, in the order to write them, and the files to remove after that."""
+    """What was found, the files by URL in the order to write them, and the files to remove after that."""
 
+    records: int
+    scanned: int
+    entries: dict[Shard, ShardIndex | IndexedFile] = field(default_factory=dict)
     files: dict[str, Content] = field(default_factory=dict)
     outdated: list[str] = field(default_factory=list)
 
@@ -169,39 +179,78 @@ def _small_fields(arguments: Namespace, card: str, storage: StorageConfig) -> Sm
     return SmallFields(replace(decode, declared=unusual, selection="", skips=False))
 
 
-def _card(arguments: Namespace, indexer: Indexer, card: str) -> bytes:
-    entries = {}
-    for number, shard in enumerate(indexer.shards):
-        entry = entries[file_key(shard.url)] = indexer.catalog.entry(indexer.session, number)
-        if shard.is_local:  # `datasets` may follow links where the listing did not
-            entries[os.path.realpath(shard.url)] = entry
-    return with_dataset_info(card, arguments, entries).encode(errors="surrogateescape")
+def _card(arguments: Namespace, card: str, entries: Mapping[Shard, ShardIndex | IndexedFile]) -> bytes:
+    by_key = {file_key(shard.url): entry for shard, entry in entries.items()}
+    # `datasets` may follow links where the listing did not.
+    by_key |= {os.path.realpath(shard.url): entry for shard, entry in entries.items() if shard.is_local}
+    return with_dataset_info(card, arguments, by_key).encode(errors="surrogateescape")
 
 
-def _write_index(arguments: Namespace, indexer: Indexer, card: str, scratch: Path, *, rescanned: bool) -> _Changes:
-    """Writes what belongs on a disk or in a bucket. What belongs on the Hub is left to one commit."""
+def _index_shards(
+    arguments: Namespace, indexer: Indexer, card: str, scratch: Path, *, is_key_split_open: bool
+) -> _Changes | None:
+    """None on all ranks but the first."""
+    if is_key_split_open:
+        indexer.keep_key_split()
+    with _launched_ranks(indexer.storage.limits.wait_seconds) as (rank, exchange):
+        scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
+    if rank:
+        return None
+    records = int(indexer.catalog.counts(indexer.session).sum())
+    if is_key_split_open:
+        _mention_dots(indexer, records)
     index_files, outdated = indexer.files()
-    changes = _Changes({}, outdated)
+    changes = _Changes(records, scanned, outdated=outdated)
     if arguments.metadata:
         small = _small_fields(arguments, card, indexer.storage)
         changes.files.update(table_files(indexer, small, scratch, arguments.jobs, force=arguments.force))
-    elif rescanned and (
-        table := next(filter(None, (indexer.lister.find(p, METADATA) for p in indexer.places())), None)
-    ):
-        warn(f"Shards have changed, so {table.url} may be out of date. Add --metadata to renew it.")
+    elif scanned and not arguments.force:
+        tables = (indexer.lister.find(place, METADATA) for place in indexer.places())
+        if table := next(filter(None, tables), None):
+            warn(f"Shards have changed, so {table.url} may be out of date. Add --metadata to renew it.")
     changes.files.update(index_files)
-    on_hub = parse_hub(indexer.shards[0].url)
+    for number, shard in enumerate(indexer.shards if arguments.card else ()):
+        changes.entries[shard] = indexer.catalog.entry(indexer.session, number)
+    return changes
+
+
+def _index_parquet(
+    arguments: Namespace, session: Session, storage: StorageConfig, lister: Lister, shards: Sequence[Shard]
+) -> _Changes | None:
+    """Only footers are read, so the first rank reads them all. None on the others."""
+    if int(os.environ.get("RANK", "0")):
+        return None
+
+    def entry_of(shard: Shard) -> IndexedFile:
+        footer = read_footer(session, storage, shard)
+        return IndexedFile(footer.shard.size or 0, footer.shard.version, footer.group_rows)
+
+    found = session.each(entry_of, shards, parallel=not shards[0].is_local)
+    entries = list(progress(found, len(shards), "Reading footers"))
+    changes = _Changes(sum(entry.records for entry in entries), 0, entries=dict(zip(shards, entries, strict=True)))
+    for place, named in index_places(shards, _output_place(arguments)).items():
+        earlier = read_row_groups(session, storage, lister.find(place, ROW_GROUPS)) or {}
+        current = {name: entries[number] for name, number in named.items()}
+        changes.scanned += sum(earlier.get(name) != entry for name, entry in current.items())
+        # A run over some of a folder's files keeps what an earlier run found for the others.
+        folder = posixpath.dirname(place)
+        kept = {name: entry for name, entry in earlier.items() if arguments.output or lister.find(folder, name)}
+        changes.files[f"{place}/{ROW_GROUPS}"] = encode_row_groups(kept | current)
+    return changes
+
+
+def _write(arguments: Namespace, changes: _Changes, card: str, storage: StorageConfig, *, on_hub: bool) -> None:
+    """Writes what belongs on a disk or in a bucket. What belongs on the Hub is left to one commit."""
     if arguments.output or not on_hub:
         for url, content in changes.files.items():
-            publishing.write_file(url, content, indexer.storage)
-        for url in outdated:
-            publishing.remove_file(url, indexer.storage)
+            publishing.write_file(url, content, storage)
+        for url in changes.outdated:
+            publishing.remove_file(url, storage)
     if arguments.card:  # after the index is in place, which the features depend on
         url = f"{root_of(arguments)}/README.md"
-        changes.files[url] = _card(arguments, indexer, card)
+        changes.files[url] = _card(arguments, card, changes.entries)
         if not on_hub:
-            publishing.write_file(url, changes.files[url], indexer.storage)
-    return changes
+            publishing.write_file(url, changes.files[url], storage)
 
 
 def _push(repo: HubRepo, changes: _Changes, arguments: Namespace) -> None:
@@ -216,25 +265,27 @@ def run(arguments: Namespace) -> Report:
     kind, shards = all_shards(arguments, lister)
     _check_flags(arguments, shards[0])
     if arguments.metadata and kind != "webdataset":
-        raise ShardSafeError("--metadata needs tar shards, since TFRecord records have no keys.")
+        raise ShardSafeError("--metadata needs tar shards, since other records have no keys.")
+    if kind == "json":
+        refuse_documents(storage, shards)
     repo = _destination(arguments, shards, storage)
     root = root_of(arguments)
     card = read_card(root, lister, storage) if root else ""
     parsing, key_split_is_explicit = _parsing(arguments, card, storage)
     with Session() as session, tempfile.TemporaryDirectory() as scratch:
-        indexer = Indexer(session, storage, lister, shards, BUILDERS[kind].FORMAT, parsing, _output_place(arguments))
-        if not key_split_is_explicit:
-            indexer.keep_key_split()
-        with _launched_ranks(storage.limits.wait_seconds) as (rank, exchange):
-            scanned = indexer.scan(arguments.jobs, arguments.force, exchange)
-        if rank:
+        if kind == "parquet":
+            changes = _index_parquet(arguments, session, storage, lister, shards)
+        else:
+            shard_format = JsonLines() if kind == "json" else BUILDERS[kind].FORMAT
+            indexer = Indexer(session, storage, lister, shards, shard_format, parsing, _output_place(arguments))
+            is_open = kind == "webdataset" and not key_split_is_explicit
+            changes = _index_shards(arguments, indexer, card, Path(scratch), is_key_split_open=is_open)
+        if changes is None:
             return Report({}, [])
-        records = int(indexer.catalog.counts(session).sum())
-        if kind == "webdataset" and not key_split_is_explicit:
-            _mention_dots(indexer, records)
-        changes = _write_index(arguments, indexer, card, Path(scratch), rescanned=scanned > 0 and not arguments.force)
+        _write(arguments, changes, card, storage, on_hub=bool(parse_hub(shards[0].url)))
         if repo:
             _push(repo, changes, arguments)
+    records, scanned = changes.records, changes.scanned
     written = list(map(redact, changes.files))
     pushed_to = repo and repo.name
     data = {"shards": len(shards), "scanned": scanned, "records": records, "files": written, "pushed_to": pushed_to}

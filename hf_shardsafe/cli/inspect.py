@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from hf_shardsafe.cli import Report
 from hf_shardsafe.cli.source import chosen_splits, open_builder
+from hf_shardsafe.hf.builder.json_lines import JsonLinesBuilder
+from hf_shardsafe.hf.builder.parquet import Parquet
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.reader.opening import Sample
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard
 from hf_shardsafe.views.markup import size_text
 
 
@@ -73,6 +76,16 @@ def _describe(catalog: Catalog, sample: Sample) -> _Split:
     )
 
 
+def _describe_parquet(builder: Parquet, shards: list[Shard]) -> _Split:
+    published = builder.published(shards)
+    source = builder.source(shards, builder.settled(builder.splits()), published)
+    index = "published" if source.footers.counted else "none; counted from the footers"
+    with Session() as session:
+        counts = source.counts(session).tolist()
+    spread = [min(counts), max(counts)] if counts else None
+    return _Split(len(shards), source.stored_bytes, sum(counts), spread, False, index, {}, sum(counts))
+
+
 def _percent(part: int, whole: int) -> str:
     """Only all is 100%, and only none is 0%."""
     text = f"{part / whole:.1%}"
@@ -95,8 +108,9 @@ def _lines(name: str, split: _Split) -> list[str]:
         f"  shards   {split.shards:,} ({size})",
         f"  records  {records}",
         f"  index    {split.index}",
-        "  fields" if counted_in == split.records else f"  fields   in a sample of {counted_in:,} records",
     ]
+    if split.fields:
+        lines.append("  fields" if counted_in == split.records else f"  fields   in a sample of {counted_in:,} records")
     width = max(map(len, split.fields), default=0)
     for field, count in split.fields.items():
         lines.append(f"    {field:{width}}  {_percent(count, counted_in):>7}  {count:,}")
@@ -109,8 +123,14 @@ def run(arguments: Namespace) -> Report:
     lines, splits = [], {}
     for name, shards in chosen_splits(builder, arguments).items():
         builder.as_streaming_dataset(name)  # for the warnings about its layout that a load gives
-        split = _describe(*builder.resolver.open(shards))
+        if isinstance(builder, Parquet):
+            split = _describe_parquet(builder, shards)
+        else:
+            split = _describe(*builder.resolver.open(shards))
+        if isinstance(builder, JsonLinesBuilder):  # a line has no members, and the features name its keys
+            split = replace(split, fields={})
         lines += _lines(name, split)
         splits[name] = asdict(split)
     lines += ["features", *(f"  {name}: {feature}" for name, feature in features.items())]
-    return Report({"format": builder.FORMAT.name, "splits": splits, "features": features.to_dict()}, lines)
+    format_name = "Parquet" if isinstance(builder, Parquet) else builder.FORMAT.name
+    return Report({"format": format_name, "splits": splits, "features": features.to_dict()}, lines)

@@ -18,6 +18,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from hf_shardsafe.cli.source import open_builder
 from hf_shardsafe.errors import ShardSafeError, StorageError, redact
 from hf_shardsafe.index.entry import ShardIndex
+from hf_shardsafe.index.row_groups import IndexedFile
 from hf_shardsafe.storage.atomic import write_atomically
 from hf_shardsafe.storage.filesystem import open_filesystem
 from hf_shardsafe.storage.hub import parse_hub
@@ -141,7 +142,7 @@ def with_entry(card: str, key: str, value: object) -> str:
     return card[: match.start("yaml")] + lines + card[match.end("yaml") :]
 
 
-def with_dataset_info(card: str, arguments: Namespace, entries: Mapping[str, ShardIndex]) -> str:
+def with_dataset_info(card: str, arguments: Namespace, entries: Mapping[str, ShardIndex | IndexedFile]) -> str:
     """The card with the features and split counts of each of its configs. `entries` go by `file_key`."""
     header = header_of(card)
     names = [config["config_name"] for config in header.get("configs") or []]

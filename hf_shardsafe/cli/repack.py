@@ -28,6 +28,8 @@ from hf_shardsafe.errors import Once, ShardError, ShardSafeError, printable, war
 from hf_shardsafe.formats.base import CorruptRecord, MisalignedError, Record
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.hf.builder.base import ShardBuilder
+from hf_shardsafe.hf.builder.json_lines import JsonLinesBuilder
+from hf_shardsafe.hf.builder.parquet import Parquet
 from hf_shardsafe.hf.builder.selection import some_of
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import IndexInfo
@@ -141,6 +143,10 @@ def _refuse_to_leave_out(builder: ShardBuilder, arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error=arguments.on_error)
+    if isinstance(builder, Parquet | JsonLinesBuilder):
+        raise ShardSafeError(
+            "repack is for tar and TFRecord shards. To make tars of these rows, use hf_shardsafe.write."
+        )
     resolver = builder.resolver
     output = output_folder(arguments, resolver.shard_format, resolver.storage)
     decode = builder.settled(builder.splits())

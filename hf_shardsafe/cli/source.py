@@ -15,11 +15,16 @@ from datasets.exceptions import DataFilesNotFoundError
 
 from hf_shardsafe.errors import MissingFileError, ShardSafeError, redact, warn
 from hf_shardsafe.formats.base import Format
+from hf_shardsafe.formats.json_lines import JsonLines
 from hf_shardsafe.formats.tar.layout import Finding
 from hf_shardsafe.hf.builder.base import ShardBuilder
+from hf_shardsafe.hf.builder.data_files import accompanies_data
+from hf_shardsafe.hf.builder.json_lines import JsonLinesBuilder
 from hf_shardsafe.hf.builder.options import cache_folder
+from hf_shardsafe.hf.builder.parquet import PARQUET_NAMES, Parquet
 from hf_shardsafe.hf.builder.selection import FORMATS, Selection, format_of
 from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
+from hf_shardsafe.hf.routing import DATA_FILE_BUILDERS, streaming_data_files
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
@@ -27,13 +32,19 @@ from hf_shardsafe.views.markup import count_text
 from hf_shardsafe.writing.output import OutputFolder, Written
 from hf_shardsafe.writing.spool import ShardSizing
 
+Builder = ShardBuilder | Parquet
+
 
 def hub_repo(source: str) -> str | None:
     """A repo id, unless it looks more like a mistyped path."""
     name = source.removeprefix("hf://datasets/")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or builder_for(name):
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or _is_named_as_data(name):
         return None
     return name if name != source or not os.path.exists(name) else None
+
+
+def _is_named_as_data(name: str) -> bool:
+    return bool(builder_for(name) or PARQUET_NAMES.search(name) or JsonLines.file_names.search(name))
 
 
 def storage_for(arguments: Namespace) -> StorageConfig:
@@ -49,7 +60,7 @@ def root_of(arguments: Namespace) -> str | None:
         return f"hf://datasets/{repo}{revision}"
     if os.path.isdir(source):
         return os.path.abspath(source)
-    file_like = is_http(source) or re.search(r"[*?\[{]|::", source) or builder_for(source)
+    file_like = is_http(source) or re.search(r"[*?\[{]|::", source) or _is_named_as_data(source)
     return source.rstrip("/") if "://" in source and not file_like else None
 
 
@@ -59,6 +70,8 @@ def all_shards(arguments: Namespace, lister: Lister) -> tuple[str, list[Shard]]:
     pattern = arguments.source if root is None else re.sub(r"([*?\[])", r"[\1]", root) + "/**"
     files = lister.resolve([pattern], "")
     kinds = [format_of(file.url) for file in files]
+    if not any(kinds) and (found := _data_files(files)):
+        return found
     kind = max(BUILDERS, key=kinds.count)
     selection = Selection(FORMATS[kind], lister, storage_for(arguments))
     if root is None:
@@ -76,17 +89,25 @@ def all_shards(arguments: Namespace, lister: Lister) -> tuple[str, list[Shard]]:
     return kind, shards
 
 
+def _data_files(files: list[Shard]) -> tuple[str, list[Shard]] | None:
+    """The builder's name and the files, if most of these are Parquet or JSON Lines, and not pictures with captions."""
+    candidates = [file for file in files if not accompanies_data(file.name)]
+    for kind, names in (("parquet", PARQUET_NAMES), ("json", JsonLines.file_names)):
+        if 2 * len(named := [file for file in candidates if names.search(file.name)]) > len(candidates):
+            return kind, named
+    return None
+
+
 def _no_shards(source: str) -> MissingFileError:
     advice = " To make shards of loose files, run `hf-shardsafe pack FOLDER OUTPUT`." if os.path.isdir(source) else ""
     return MissingFileError(f"No tar or TFRecord shards in '{redact(source)}'.{advice}")
 
 
-def _folder_builder(
-    arguments: Namespace, path: str, config: str | None, options: dict[str, Any]
-) -> ShardBuilder | None:
+def _folder_builder(arguments: Namespace, path: str, config: str | None, options: dict[str, Any]) -> Builder | None:
     """The builder that `load_dataset` would take, with the card's splits and options. None if that is not ours."""
     try:
-        builder = datasets.load_dataset_builder(path, config, revision=arguments.revision, **options)
+        with streaming_data_files():
+            builder = datasets.load_dataset_builder(path, config, revision=arguments.revision, **options)
     except DataFilesNotFoundError:
         return None
     except (ValueError, TypeError) as error:
@@ -94,7 +115,7 @@ def _folder_builder(
         if any(f"'{name}'" in str(error)[-100:] for name in options) and not isinstance(error, ShardSafeError):
             return None
         raise
-    if not isinstance(builder, ShardBuilder):
+    if not isinstance(builder, ShardBuilder | Parquet):
         return None
     if builder.config.data_files is None:
         configs = list(builder.builder_configs)
@@ -102,7 +123,7 @@ def _folder_builder(
     return builder
 
 
-def open_builder(arguments: Namespace, config: str | None = None, **options: Any) -> ShardBuilder:
+def open_builder(arguments: Namespace, config: str | None = None, **options: Any) -> Builder:
     """`options` are those of `load_dataset`, beyond what the common flags set."""
     register()
     options["limits"] = arguments.limits
@@ -111,13 +132,19 @@ def open_builder(arguments: Namespace, config: str | None = None, **options: Any
     options["key_split"] = arguments.key_split
     options["storage_options"] = arguments.storage_options or None
     given = {name: value for name, value in options.items() if value is not None}
-    repo = hub_repo(arguments.source)
+    repo, of_folder = hub_repo(arguments.source), None
     if repo or os.path.isdir(arguments.source):
         config = config or getattr(arguments, "config", None)  # `index` has no such flag
-        if of_folder := _folder_builder(arguments, repo or os.path.abspath(arguments.source), config, given):
-            return of_folder
+        of_folder = _folder_builder(arguments, repo or os.path.abspath(arguments.source), config, given)
+    if of_folder and not isinstance(of_folder, Parquet | JsonLinesBuilder):
+        return of_folder
+    # Tars may lie among more tables or manifests than there are tars, and are still what a command is meant for.
     kind, shards = all_shards(arguments, Lister(storage_for(arguments)))
-    builder: ShardBuilder = BUILDERS[kind](data_files=[file.url for shard in shards for file in shard.files], **given)
+    if of_folder and kind in DATA_FILE_BUILDERS:
+        return of_folder
+    builder: Builder = (BUILDERS | DATA_FILE_BUILDERS)[kind](
+        data_files=[file.url for shard in shards for file in shard.files], **given
+    )
     return builder
 
 
@@ -127,7 +154,7 @@ def unexpected(findings: Iterable[Finding], arguments: Namespace) -> list[Findin
     return [finding for finding in findings if finding.kind not in harmless]
 
 
-def chosen_splits(builder: ShardBuilder, arguments: Namespace) -> dict[str, list[Shard]]:
+def chosen_splits(builder: Builder, arguments: Namespace) -> dict[str, list[Shard]]:
     splits = builder.splits()
     if arguments.split is None:
         return splits

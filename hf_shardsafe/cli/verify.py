@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -21,19 +21,24 @@ from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.media import MEDIA_BY_EXTENSION
 from hf_shardsafe.decode.members import content_type
 from hf_shardsafe.errors import ShardError, ShardSafeError, redact
-from hf_shardsafe.formats.base import CorruptRecord, Record
+from hf_shardsafe.formats.base import CorruptRecord, KeySplit, Record
 from hf_shardsafe.formats.tar.layout import Finding, LayoutSurvey
 from hf_shardsafe.formats.tar.names import scattered
 from hf_shardsafe.hf.builder.features import unmatched_features
+from hf_shardsafe.hf.builder.parquet import Parquet
 from hf_shardsafe.hf.builder.resolver import SourceResolver
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import Discovery
 from hf_shardsafe.index.entry import checksum_key
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.index.progress import progress
+from hf_shardsafe.index.row_groups import IndexedFile
 from hf_shardsafe.reader.by_index import read_shard
 from hf_shardsafe.reader.context import reading
+from hf_shardsafe.sources.counted import ShardSpan
+from hf_shardsafe.sources.parquet.source import ParquetFiles
 from hf_shardsafe.storage.session import Session
+from hf_shardsafe.storage.shard import Shard
 from hf_shardsafe.tables.small_fields import key_array
 from hf_shardsafe.views.markup import count_text
 
@@ -177,6 +182,33 @@ class _ShardChecker:
         return None
 
 
+@dataclass(frozen=True)
+class _ParquetChecker:
+    source: ParquetFiles
+    decode: Decode
+    published: Mapping[int, IndexedFile]
+
+    def __call__(self, number: int) -> _ShardResult:
+        source, shard, checker = self.source, self.source.shards[number], RecordChecker(self.decode)
+        result = _ShardResult(0, [], LayoutSurvey("first"), set(), *_Sightings(hashes_media=False).tables())
+        try:
+            with reading() as context:
+                footer = source.footers.footer(context.session, number)
+                result.fields.update(footer.schema.names)
+                entry = self.published.get(number)
+                if entry and (entry.group_rows != footer.group_rows or not entry.fits(shard)):
+                    result.problems.append(ShardError(f"its index is stale. {_REINDEX}", shard=shard.url))
+                for record in source.read_spans(context, [ShardSpan(number, 0, footer.rows, footer.rows)]):
+                    if isinstance(record, CorruptRecord):
+                        result.problems.append(record.error)
+                    elif isinstance(record, Record):
+                        result.records += 1
+                        result.problems += filter(None, [checker.problem(record)])
+        except ShardSafeError as error:
+            result.problems.append(error if isinstance(error, ShardError) else ShardError(str(error), shard=shard.url))
+        return result
+
+
 def _with_stated_counts(catalog: Catalog, resolver: SourceResolver) -> Catalog:
     """A reader that skips damage has no use for other tools' counts, but they are to be checked too."""
     unindexed = [number for number in range(len(catalog.shards)) if number not in catalog.known.entries]
@@ -201,9 +233,12 @@ class _Totals:
     #: Over all splits, since a test picture among the training ones matters most.
     media: _Repeats = field(default_factory=_Repeats)
 
-    def add_split(self, split: str, catalog: Catalog, results: Iterable[_ShardResult]) -> None:
-        survey, keys = LayoutSurvey(catalog.parsing.key_split), _Repeats()
-        for shard, result in zip(catalog.shards, results, strict=True):
+    def add_split(
+        self, split: str, shards: Sequence[Shard], results: Iterable[_ShardResult], key_split: KeySplit | None
+    ) -> None:
+        """`key_split` is None for records that have no keys."""
+        survey, keys = LayoutSurvey(key_split or "first"), _Repeats()
+        for shard, result in zip(shards, results, strict=True):
             self.shards += 1
             self.records += result.records
             self.problems += result.problems
@@ -212,7 +247,7 @@ class _Totals:
             keys.add(shard.url, result.keys)
             self.media.add(shard.url, result.media)
         self.findings += survey.findings()
-        if catalog.shard_format.name == "tar":  # other records have no keys
+        if key_split:
             self.keys_by_split[split] = keys
 
     def report(self, *, with_media: bool) -> Report:
@@ -242,15 +277,24 @@ class _Totals:
 
 def run(arguments: Namespace) -> Report:
     builder = open_builder(arguments, on_error="skip")
+    if arguments.duplicates and isinstance(builder, Parquet):
+        raise ShardSafeError("--duplicates compares the members of tar shards, and Parquet files have none.")
     decode = builder.settled(builder.splits())
     totals = _Totals()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for split, shards in chosen_splits(builder, arguments).items():
-            catalog, _ = builder.resolver.open(shards)
-            catalog = _with_stated_counts(catalog, builder.resolver)
-            check = _ShardChecker(catalog, decode, builder.field_names, arguments.duplicates)
+            check: _ShardChecker | _ParquetChecker
+            if isinstance(builder, Parquet):
+                check, key_split = (
+                    _ParquetChecker(builder.source(shards, decode, {}), decode, builder.published(shards)),
+                    None,
+                )
+            else:
+                catalog = _with_stated_counts(builder.resolver.open(shards)[0], builder.resolver)
+                check = _ShardChecker(catalog, decode, builder.field_names, arguments.duplicates)
+                key_split = catalog.parsing.key_split if catalog.shard_format.name == "tar" else None
             results = progress(pool.map(check, range(len(shards))), len(shards), f"Verifying {split}")
-            totals.add_split(split, catalog, results)
+            totals.add_split(split, shards, results, key_split)
     totals.findings += builder.findings
     if unmatched := unmatched_features(decode, totals.fields, complete=arguments.split is None):
         totals.findings.append(unmatched)

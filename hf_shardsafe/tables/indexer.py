@@ -48,6 +48,19 @@ def _scanned(catalog: Catalog, number: int) -> ShardIndex:
         return catalog.entry(session, number)
 
 
+def index_places(shards: Sequence[Shard], output: str | None) -> dict[str, dict[str, int]]:
+    """Where each index goes, and the number of the shard behind each name in it."""
+    folders = [split_folder(shard.url)[0] for shard in shards]
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    common = sum(len(names[0]) + 1 for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    places: dict[str, dict[str, int]] = defaultdict(dict)
+    for number, (folder, shard) in enumerate(zip(folders, shards, strict=True)):
+        name = f"{folder}/{shard.name}"[common:] if output else shard.name
+        if shards[places[output or f"{folder}/{FOLDER}"].setdefault(name, number)] != shard:
+            raise ShardSafeError(f"Several URLs have the file name '{name}', and an index tells shards apart by it.")
+    return places
+
+
 @dataclass
 class Indexer:
     """Builds the index files of some shards: for `output`, or else for each of their folders."""
@@ -98,18 +111,7 @@ class Indexer:
         return unchanged and entry.key_split == self.parsing.key_split
 
     def places(self) -> dict[str, dict[str, int]]:
-        """Where each index goes, and the number of the shard behind each name in it."""
-        folders = [split_folder(shard.url)[0] for shard in self.shards]
-        levels = zip(*(folder.split("/") for folder in folders), strict=False)
-        common = sum(len(names[0]) + 1 for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        places: dict[str, dict[str, int]] = defaultdict(dict)
-        for number, (folder, shard) in enumerate(zip(folders, self.shards, strict=True)):
-            name = f"{folder}/{shard.name}"[common:] if self.output else shard.name
-            if self.shards[places[self.output or f"{folder}/{FOLDER}"].setdefault(name, number)] != shard:
-                raise ShardSafeError(
-                    f"Several URLs have the file name '{name}', and an index tells shards apart by it."
-                )
-        return places
+        return index_places(self.shards, self.output)
 
     def _entries(self, place: str, named: dict[str, int]) -> Iterator[tuple[str, ShardIndex, bytes]]:
         for name, number in named.items():

@@ -12,6 +12,7 @@ import datasets
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.indexed import NodeRead, by_index
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import ShuffleInMemory
@@ -124,7 +125,7 @@ def _shares(node: Node, context: Context, topology: Topology) -> Iterator[_Share
 
 def _plannable(node: Node) -> Node:
     """The topmost step whose division is known ahead. Below a filter, say, that is its input."""
-    while not node.is_indexed and (node.handles_rows or isinstance(node, ShuffleInMemory)):
+    while not node.is_indexed and (node.handles_rows or isinstance(node, Filter | ShuffleInMemory)):
         (node,) = node.inputs
     if not node.is_indexed and not isinstance(node, RangedSource):
         raise ShardSafeError(
@@ -151,7 +152,7 @@ def explain(
     """What each rank of `hf_shardsafe.DataLoader` would read in the dataset's current epoch. It reads no record.
 
     Args:
-        dataset: Streamed tar or TFRecord shards, from before any split among ranks.
+        dataset: A dataset of ours with `streaming=True`, from before any split among ranks.
         world_size: The number of ranks.
         num_workers: The DataLoader workers of each rank.
         batch_size: The records in a step of one rank. By default the dataset's `batch_size` option, or 1.

@@ -27,6 +27,7 @@ from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import in_turn
 from hf_shardsafe.sources.indexed_shards import IndexedShards
+from hf_shardsafe.sources.parquet.source import ParquetFiles
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.views.costs import INDEX_COMMAND
 from hf_shardsafe.views.rows import with_encoded_images
@@ -134,6 +135,8 @@ def _in_stored_order(session: Session, node: Node) -> Node:
         return step.child if isinstance(step, Shuffle) else step
 
     stored = node.map_tree(plain)
+    if any(isinstance(step, ParquetFiles) for step in stored.walk()):
+        raise ShardSafeError("The rows of Parquet files have no keys. Look them up by position.")
     if not all(isinstance(step, IndexedShards | Concat | Map) for step in stored.walk()):
         raise ShardSafeError("Keys are looked up in the whole dataset. Call browse before take, skip or a split.")
     return stored

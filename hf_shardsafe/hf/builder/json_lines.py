@@ -23,7 +23,7 @@ from hf_shardsafe.hf.builder.selection import ChoosesShards
 from hf_shardsafe.hf.builder.streaming import Splits
 from hf_shardsafe.reader.line_numbers import LineNumbers
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 _HEAD_BYTES = 16 << 10
 _FILES_LOOKED_AT = 4
@@ -36,6 +36,8 @@ _SMALLEST_SAMPLE_BYTES = 48 << 10
 
 
 class JsonLinesBuilder(builder.ShardBuilder):
+    """Streams JSON Lines files. Building an Arrow dataset of them is left to `datasets`."""
+
     BUILDER_CONFIG_CLASS = DataFileConfig
     FORMAT = JsonLines()
 
@@ -48,28 +50,18 @@ class JsonLinesBuilder(builder.ShardBuilder):
     def decoder(self, **settings: Any) -> Decode:
         return DecodeJson(line_number=LineNumbers(self.storage), **settings)
 
+    def field_names(self, record: Record) -> Iterable[str]:
+        return self.resolver.decode.shapes(record, set())
+
     def check_samples(self, loaded: Iterable[Sequence[Shard]], splits: Splits) -> None:
         """Lines have no members, so no layout can be wrong."""
 
     def settled(self, splits: Splits) -> Decode:
         if self._decode is None:
             for shards in splits.values():
-                self._refuse_documents(shards)
+                refuse_documents(self.storage, shards)
             self._decode = self._with_features(splits)
         return self._decode
-
-    def _refuse_documents(self, shards: Sequence[Shard]) -> None:
-        is_local = all(shard.is_local for shard in shards)
-        count = min(_LOCAL_FILES_LOOKED_AT if is_local else _FILES_LOOKED_AT, len(shards))
-        chosen = [shards[turn * (len(shards) - 1) // max(count - 1, 1)] for turn in range(count)]
-        with Session() as session:
-
-            def look(shard: Shard) -> None:
-                with self.FORMAT.opened(session.open(shard, self.storage, stop=_HEAD_BYTES)) as file:
-                    if _is_document(file.read(0, _HEAD_BYTES)):
-                        raise LeftToStock(printable(f"{redact(shard.url)} does not hold one JSON object on each line"))
-
-            list(session.each(look, chosen, parallel=not is_local))
 
     def _with_features(self, splits: Splits) -> Decode:
         decode, given, card = self.resolver.decode, self._given_features, self._card_features
@@ -116,6 +108,21 @@ class JsonLinesBuilder(builder.ShardBuilder):
             with suppress(ShardError):
                 return bool(object_in(line, self.storage.limits))
             return False
+
+
+def refuse_documents(storage: StorageConfig, shards: Sequence[Shard]) -> None:
+    """Raises LeftToStock if a look at some of the files finds JSON in another form than lines."""
+    is_local = all(shard.is_local for shard in shards)
+    count = min(_LOCAL_FILES_LOOKED_AT if is_local else _FILES_LOOKED_AT, len(shards))
+    chosen = [shards[turn * (len(shards) - 1) // max(count - 1, 1)] for turn in range(count)]
+    with Session() as session:
+
+        def look(shard: Shard) -> None:
+            with JsonLines().opened(session.open(shard, storage, stop=_HEAD_BYTES)) as file:
+                if _is_document(file.read(0, _HEAD_BYTES)):
+                    raise LeftToStock(printable(f"{redact(shard.url)} does not hold one JSON object on each line"))
+
+        list(session.each(look, chosen, parallel=not is_local))
 
 
 def _is_document(head: bytes) -> bool:

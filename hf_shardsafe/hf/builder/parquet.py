@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,11 @@ import datasets
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.parquet_rows import CastColumns, DecodeParquet
-from hf_shardsafe.errors import ShardError, ShardSafeError, printable
+from hf_shardsafe.errors import ShardError, ShardSafeError, printable, warn
 from hf_shardsafe.hf.builder import streaming
 from hf_shardsafe.hf.builder.data_files import DataFileConfig, DataFileSelection, without_stock_options
-from hf_shardsafe.hf.builder.selection import ChoosesShards
+from hf_shardsafe.hf.builder.selection import ChoosesShards, some_of
+from hf_shardsafe.index.row_groups import IndexedFile, listed_row_groups
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.sources.parquet.filters import Condition, matching
@@ -26,7 +27,7 @@ from hf_shardsafe.sources.parquet.spans import ReadOptions
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard
 
-FILE_NAMES = re.compile(r"\.(parquet|geoparquet|gpq|parq|pq)$", re.IGNORECASE)
+PARQUET_NAMES = re.compile(r"\.(parquet|geoparquet|gpq|parq|pq)$", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -35,6 +36,8 @@ class ParquetConfig(DataFileConfig):
 
 
 class Parquet(streaming.StreamingBuilder):
+    """Streams Parquet files. Building an Arrow dataset of them is left to `datasets`."""
+
     BUILDER_CONFIG_CLASS = ParquetConfig
 
     def __init__(self, cache_dir: str | None = None, **options: Any) -> None:
@@ -43,7 +46,7 @@ class Parquet(streaming.StreamingBuilder):
         self._cast = CastColumns(datasets.Features(), declared=False)
 
     def selection(self) -> ChoosesShards:
-        return DataFileSelection(FILE_NAMES, self._lister)
+        return DataFileSelection(PARQUET_NAMES, self._lister)
 
     def _first_footer(self, shards: Sequence[Shard]) -> Footer | None:
         """Damage is left for the reader that owns it to report, unless there is nothing else to go by."""
@@ -76,17 +79,32 @@ class Parquet(streaming.StreamingBuilder):
         return replace(decode, selection="card") if card_differs else decode
 
     def node(self, shards: Sequence[Shard], decode: Decode) -> Node:
+        source = self.source(shards, decode, self.published(shards))
+        return mapped(matching(source) if source.options.condition else source, decode)
+
+    def published(self, shards: Sequence[Shard]) -> dict[int, IndexedFile]:
+        """What an index holds of these files, by their numbers, even if it is stale."""
+        return listed_row_groups(self.storage, self._lister, shards, self._index if shards else "off")
+
+    def source(self, shards: Sequence[Shard], decode: Decode, published: Mapping[int, IndexedFile]) -> ParquetFiles:
         filters, first = self.config.filters, self._first_footer(shards)
         condition = None if filters is None else Condition.of(filters)
         if condition and first:
             condition.columns(first)  # so that a wrong name is refused at once
         options = ReadOptions(self._cast, decode.wanted(), condition, decode.skips)
-        source = ParquetFiles(Footers(shards, self.storage, decode.skips), options, *_row_sizes(first))
-        return mapped(matching(source) if condition else source, decode)
+        footers, stale = Footers(shards, self.storage, decode.skips), []
+        for number, entry in published.items():
+            if entry.fits(shards[number]):
+                footers.adopt(number, entry.group_rows)
+            else:
+                stale.append(shards[number].url)
+        if stale:
+            warn(f"The index is stale for {some_of(stale)}, and is not used there. Run `hf-shardsafe index` again.")
+        return ParquetFiles(footers, options, *_row_sizes(first))
 
 
 def _row_sizes(footer: Footer | None) -> tuple[int, dict[str, int]]:
-    """The stored size of a file's average row, and each column's size in a row of its first group once it is read."""
+    """The stored size of a file's average row, and each column's size in a row of its largest group once it is read."""
     if footer is None or not footer.rows:
         return 0, {}
     group = footer.metadata.row_group(footer.group_rows.index(max(footer.group_rows)))

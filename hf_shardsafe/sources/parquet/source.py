@@ -48,11 +48,18 @@ class ParquetFiles(CountedSource):
     def row_bytes(self) -> int:
         return self.sampled_row_bytes
 
+    def shard_bytes(self, number: int) -> int:
+        """Of the columns that are read."""
+        size = self.shards[number].size or self.sampled_row_bytes * self.footers.known_count(number)
+        return size * (self._wanted_bytes + 1) // (sum(self.column_bytes.values()) + 1)
+
     def held_bytes(self, session: Session) -> int:
+        return _RECORD_OBJECT_BYTES + self._wanted_bytes
+
+    @property
+    def _wanted_bytes(self) -> int:
         wanted = self.options.wanted
-        return _RECORD_OBJECT_BYTES + sum(
-            size for name, size in self.column_bytes.items() if not wanted or wanted(name)
-        )
+        return sum(size for name, size in self.column_bytes.items() if not wanted or wanted(name))
 
     @property
     def level(self) -> Level:
@@ -64,7 +71,7 @@ class ParquetFiles(CountedSource):
 
     @property
     def is_compressed(self) -> bool:
-        return True
+        return False  # a reader begins at any row group, and mostly at any page
 
     def reading_only(self, wanted: Callable[[str], bool] | None, deferred: Callable[[str], bool] | None) -> Source:
         return self if wanted == self.options.wanted else replace(self, options=replace(self.options, wanted=wanted))
