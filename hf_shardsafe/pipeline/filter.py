@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any
 
 from hf_shardsafe.pipeline.indexed import Numbering, indexes_in
@@ -59,12 +58,14 @@ class Filter(Step, AppliesWork):
         for index, row in rows:
             if stage is not None:
                 stage.row = row
-                began = perf_counter()
+                if not index % stage.period:
+                    stage.start()
             try:
                 is_kept = keep(context, row, index)
             finally:
                 if stage is not None:
-                    stage.seconds += perf_counter() - began
+                    if stage.began is not None:
+                        stage.stop()
                     stage.row = None
             if is_kept:
                 yield row

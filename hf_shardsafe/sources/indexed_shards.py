@@ -22,6 +22,7 @@ from hf_shardsafe.reader.sizes import leaves_most_unread
 from hf_shardsafe.sources.counted import CountedSource, Layout, ShardSpan, spans_of
 from hf_shardsafe.sources.shard_files import ShardFiles
 from hf_shardsafe.sources.shard_windows import ShardWindows
+from hf_shardsafe.stopwatch import timed_reading
 from hf_shardsafe.storage.session import Session
 
 _NEAR_THE_START = 10_000
@@ -86,7 +87,7 @@ class IndexedShards(ShardFiles, CountedSource):
     def select(self, context: Context, chunks: Iterable[Integers]) -> Iterator[Element]:
         """The records at these positions, in any order. Each chunk is located at once."""
         batches = read_records(context, self.catalog, chunks, self.parsing)
-        return chain.from_iterable(primed(context.session, batches) if self.catalog.remote else batches)
+        return chain.from_iterable(timed_reading(primed(context.session, batches) if self.catalog.remote else batches))
 
     def _from_the_start(self, context: Context, start: int, stop: int) -> Iterator[Element]:
         shards = (read_shard(context, self.catalog, n, self.parsing) for n in range(len(self.catalog.shards)))

@@ -26,6 +26,7 @@ from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.deferring import drained, fetch_deferred
 from hf_shardsafe.reader.gather import Gatherer
 from hf_shardsafe.reader.sizes import SLOW_ONE_BY_ONE_BYTES, held_bytes, mention_large_window
+from hf_shardsafe.stopwatch import READ, timed
 
 _WINDOWS_LOCATED = 64  # at a time, which bounds the offsets in memory
 
@@ -91,7 +92,7 @@ class ShardWindows(Windows):
                 size = group.position(window + 1) - group.position(window)
                 while len(items) < size:
                     yield islice(ready, step)
-                    items += (batch := next(slices))
+                    items += (batch := timed(READ, next, slices))
                     step = max(step, len(batch))
                 yield ready
                 items = list(map(items.__getitem__, group.picks(window, self.start, self.stop).tolist()))

@@ -160,15 +160,12 @@ class Traffic:
 
     def __init__(self) -> None:
         #: The bytes so far.
-        self.total = self._claimed = 0
+        self.total = 0
+        #: How many of those a loader has counted as its own, or has passed over.
+        self.claimed = 0
         #: The shard of the latest read.
         self.latest: Shard | None = None
         self._requests: dict[object, Shard] = {}
-
-    def unclaimed(self) -> int:
-        """The bytes since the last call, so that no two loaders count the same ones."""
-        before, self._claimed = self._claimed, self.total
-        return self._claimed - before
 
     @contextmanager
     def request(self, shard: Shard) -> Iterator[None]:

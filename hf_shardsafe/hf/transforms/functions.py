@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any
 
 from hf_shardsafe.decode.aliases import Row
@@ -63,7 +62,7 @@ class MapRows(RowOp, TakesLazyRows):
         return self._counted(context, results) if self.call.skips else results
 
     def _called(self, context: Context, rows: Iterator[Row | None], first: int) -> Iterator[Row | None]:
-        """The loop is hot, so it spells out `copy_for_function`, `run`, `merged` and `timed_function`."""
+        """The loop is hot, so it spells out `copy_for_function`, `run` and `merged` for the commonest case."""
         call = self.call
         function, removes = call.function if call.is_bare else None, bool(call.remove_columns)
         stage = stage_named(call.stage("map"))
@@ -75,13 +74,15 @@ class MapRows(RowOp, TakesLazyRows):
             given = row.copy() if is_lazy else plain_copy(row)
             if stage is not None:
                 stage.row = row
-                began = perf_counter()
+                if not index % stage.period:
+                    stage.start()
             try:
                 try:
                     result = function(given) if function else call.run(context, given, index, (row,))
                 finally:
                     if stage is not None:
-                        stage.seconds += perf_counter() - began
+                        if stage.began is not None:
+                            stage.stop()
                         stage.row = None
             except Exception as error:
                 if not self._dropped(context, error, row):

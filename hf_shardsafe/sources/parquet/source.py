@@ -21,6 +21,7 @@ from hf_shardsafe.reader.prefetch import in_turn, primed
 from hf_shardsafe.sources.counted import CountedSource, Layout, ShardSpan
 from hf_shardsafe.sources.parquet.footers import Footers
 from hf_shardsafe.sources.parquet.spans import ReadOptions, SpanReader, lost_rows
+from hf_shardsafe.stopwatch import timed_reading
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard
 
@@ -110,10 +111,12 @@ class ParquetFiles(CountedSource):
 
     def read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Element]:
         if not self.is_remote:
-            return chain.from_iterable(chain.from_iterable(self._read_span(context, span) for span in spans))
+            batches = chain.from_iterable(self._read_span(context, span) for span in spans)
+            return chain.from_iterable(timed_reading(batches))
         ahead = 0 if context.lane_records or context.expected_bytes is not None else 1
         below = context.shared_by(ahead + 1)
-        return chain.from_iterable(in_turn((primed(context.session, self._read_span(below, s)) for s in spans), ahead))
+        opened = (primed(context.session, self._read_span(below, span)) for span in spans)
+        return chain.from_iterable(timed_reading(in_turn(opened, ahead)))
 
     def _read_span(self, context: Context, span: ShardSpan) -> Iterator[Iterable[Element]]:
         try:
