@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +48,10 @@ class MediaCodec:
         """One image, sound or video."""
         if type(feature) is datasets.Image and stored["bytes"] is not None:
             return images.decode_image(stored["bytes"], feature.mode, self.decode_size)
-        return feature.decode_example(stored, token_per_repo_id=self.token_per_repo_id)
+        value = feature.decode_example(stored, token_per_repo_id=self.token_per_repo_id)
+        if type(value).__name__.endswith("Decoder") and stored["bytes"] is not None:
+            pickle_as_stored(value, feature, stored.copy)
+        return value
 
     def decode_within(self, feature: Feature, value: Any) -> Any:
         """The value with all stored media in it decoded, at any depth of lists and dicts."""
@@ -59,6 +63,11 @@ class MediaCodec:
         if isinstance(value, list) and element is not None and compat.require_decoding(element):
             return [self.decode_within(element, item) for item in value]
         return value
+
+
+def pickle_as_stored(decoder: Any, feature: Feature, stored: Callable[[], StoredMedia]) -> None:
+    """Have a copy of torchcodec's decoder made from its file. Its own holds pointers, and crashes the process."""
+    decoder.__reduce_ex__ = lambda _: (MediaCodec().decode, (feature, stored()))
 
 
 def _check_size(data: bytes) -> None:

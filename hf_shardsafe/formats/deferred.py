@@ -20,7 +20,7 @@ SMALLEST_DEFERRED = 512
 
 @dataclass(eq=False, slots=True)
 class Deferred:
-    """Stands in `Record.payloads` for `size` bytes at `offset`. It is good until the pass that made it ends.
+    """Stands in `Record.payloads` for `size` bytes at `offset`. It stays good after the pass that made it.
 
     `fetch(start, stop)` reads a range of the shard. `verify` raises ShardError if the bytes are unsound.
 
@@ -34,6 +34,11 @@ class Deferred:
     size: int
     fetch: Callable[[int, int], bytes]
     verify: Callable[[bytes], None] | None = None
+    #: Whether the decoder takes it as it is, and reads it only as far as it is used.
+    on_demand: bool = False
+    #: The bytes of memory that `fetch` keeps alive.
+    held: int = 0
+    __iter__ = None  # so that code which takes it for bytes fails at once
 
     def __len__(self) -> int:
         return self.size

@@ -73,7 +73,9 @@ class _Scale:
     def _weigh_object(self, value: Any) -> int:
         if isinstance(value, partial):  # a value that is yet to be decoded keeps its stored bytes in the arguments
             return self.weigh(value.args)
-        if callable(value) or isinstance(value, ModuleType | Deferred):
+        if isinstance(value, Deferred):
+            return value.held
+        if callable(value) or isinstance(value, ModuleType):
             return 0
         if isinstance(value, np.ndarray) and value.dtype.hasobject:
             return sum(map(self.weigh, value.flat))
@@ -135,13 +137,27 @@ def held_within(context: Context, limits: Limits, room: int, rows: Iterable[Elem
     return held
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_decoder = type(value).__name__ in ("AudioDecoder", "VideoDecoder")
+        if is_decoder and "__reduce_ex__" not in vars(value):  # ours have one; torchcodec's would come back broken
+            raise pickle.PicklingError(f"it has a {type(value).__name__} that was made elsewhere")
+        return NotImplemented
+
+
+def _pickled(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
 def _spilled(row: Element, spill: Spill) -> Element:
     if type(row) is Record:
         return _SpilledRecord(row._replace(payloads=list(map(spill.put, row.payloads))), spill)
     if not isinstance(row, dict):
         return row
     try:
-        pickled = spill.put(pickle.dumps(dict(row), pickle.HIGHEST_PROTOCOL))
+        pickled = spill.put(_pickled(dict(row)))
     except Exception as error:  # a value that cannot be decoded fails again at its turn, where `on_error` applies
         spill.warnings.warn("stays", f"A row cannot wait in a file, so it is held past buffer_bytes: {error}")
         return row

@@ -138,3 +138,17 @@ def test_verify_lists_a_file_that_is_cut(files, tmp_path, capsys, extension):
     (tmp_path / "a.tar").write_bytes(pack(records))
     assert main(["verify", str(tmp_path / "a.tar"), "--json"]) == 1
     assert [problem["key"] for problem in json.loads(capsys.readouterr().out)["problems"]] == ["cut"]
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_decoders_survive_a_shuffle_that_has_no_room_for_them(files, tmp_path, is_ours):
+    def decoded(batch):
+        stored = {"bytes": files["flac"].read_bytes(), "path": None}
+        return {"flac": batch["flac"] if is_ours else [datasets.Audio(sampling_rate=8000).decode_example(stored)] * 2}
+
+    (tmp_path / "a.tar").write_bytes(pack([(f"{n}.flac", files["flac"].read_bytes()) for n in range(6)]))
+    dataset = load(tmp_path / "a.tar", limits={"buffer_bytes": 1 << 19})
+    dataset = dataset.cast_column("flac", datasets.Audio(sampling_rate=8000)).map(decoded, batched=True, batch_size=2)
+    with pytest.warns(ShardSafeWarning, match="temporary file|held past") as caught:
+        assert [len(row["flac"]["array"]) for row in dataset.shuffle(seed=0)] == [16_000] * 6
+    assert any("held past" in str(one.message) for one in caught) != is_ours
