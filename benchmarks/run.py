@@ -24,6 +24,7 @@ SECTIONS = [
     "planning",
     "agreement",
     "remote",
+    "clips",
     "large_jobs",
     "tfrecords",
     "tables",

@@ -14,6 +14,7 @@ import datasets
 from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.decode.base import ORIGIN_COLUMNS, Decode, RowMaker
+from hf_shardsafe.decode.clips import MemberFile, can_play_clips, clip_decoder
 from hf_shardsafe.decode.conform import MisfitError, has_unknown_keys
 from hf_shardsafe.decode.convert import SCALAR_DECODERS, as_lists, converter, decoder_for
 from hf_shardsafe.decode.inference import Shape, shape_of
@@ -35,6 +36,7 @@ from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.formats.tar.layout import stray_record
 from hf_shardsafe.pipeline.origin import TracedRow, Visit
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.sizes import LONG_MEMBER_BYTES
 
 _MOST_LAYOUTS = 1024
 #: Text and JSON shorter than this cost less to decode than to put off.
@@ -106,6 +108,13 @@ class DecodeTar(Decode):
     def _media_type(self, name: str) -> type[Feature] | None:
         extension = content_type(name)[0]
         return None if name in self.decoders or extension in self.decoders else MEDIA_BY_EXTENSION.get(extension)
+
+    def plays_clips(self, name: str) -> bool:
+        """Whether the member's decoder can read from the shard as it plays."""
+        extension, is_compressed = content_type(name)
+        feature = self.features.get(name) or self.features.get(column_of(name))
+        is_plain_media = not is_compressed and self._decoder(name) is None
+        return is_plain_media and self.target != "arrow" and can_play_clips(feature, extension)
 
     def wanted(self, *, sampling: bool = False) -> Callable[[str], bool] | None:
         selects = self.selection == "chosen" or (self.selection == "card" and not sampling)
@@ -273,7 +282,7 @@ class DecodeTar(Decode):
                 for member, column, load, suffix, finish in media:
                     stored = {"bytes": load(payloads[member]), "path": key + suffix}
                     row[column] = finish(stored) if finish else stored
-            except Exception:  # the steps run again below, outside this handler
+            except Exception:  # also for a `Deferred`; the steps run again below, outside this handler
                 pass
             else:
                 return row
@@ -325,7 +334,12 @@ class DecodeTar(Decode):
     def _value(self, step: _Step, record: Record, *, finished: bool = True) -> Any:
         """One column. If it fails, a second try looks for compression by content, or says which member is at fault."""
         data, name = record.payloads[step.member], record.fields[step.member]
-        if type(data) is Deferred:
+        if type(data) is Deferred and finished and data.size >= LONG_MEMBER_BYTES and self.plays_clips(name):
+            file = MemberFile(data)
+            if (decoder := clip_decoder(step.media, file, f"{record.key}.{step.column}")) is not None:
+                return decoder
+            data = file[:]
+        elif type(data) is Deferred:
             data = data.read()
         try:
             return step.run(record.key, data) if finished else step.stored(record.key, data)

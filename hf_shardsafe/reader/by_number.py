@@ -16,9 +16,8 @@ from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.reader.by_index import read_span
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.reader.deferring import FilterUse
 from hf_shardsafe.reader.prefetch import Task, collect, run_ahead
-from hf_shardsafe.reader.sizes import held_bytes, leaves_most_unread
+from hf_shardsafe.reader.sizes import has_long_members, held_bytes, leaves_most_unread
 
 _CLOSE_BYTES = 64 << 10  # a gap that is cheaper to read through than to make another request for
 _PIECE_BYTES = 4 << 20
@@ -50,7 +49,6 @@ def read_records(
         for piece in pieces:
             yield from _read_piece(context, catalog, piece, parsing)
         return
-    filter_use = FilterUse.of(context, catalog)
     in_flight = context.read_ahead(catalog.record_bytes, limits).most_bytes
 
     def task(piece: _Piece) -> Task[Iterable[Batch]]:
@@ -64,10 +62,7 @@ def read_records(
             )
         return Task(piece.size + min(piece.size, in_flight), partial(collect, batches))
 
-    for batch in chain.from_iterable(run_ahead(context.session.pool("records"), map(task, pieces), budget)):
-        if parsing.deferred:
-            filter_use.offer(batch)
-        yield batch
+    yield from chain.from_iterable(run_ahead(context.session.pool("records"), map(task, pieces), budget))
 
 
 def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool, longest: int) -> Iterator[_Piece]:
@@ -91,7 +86,7 @@ def _pieces(context: Context, catalog: Catalog, positions: Integers, skims: bool
     list(session.each(locate, np.split(by_shard, shard_changes), parallel=catalog.remote))
 
     apart = (np.diff(numbers) != 0) | (np.diff(records) <= 0) | (starts[1:] - stops[:-1] > widest_gaps[1:])
-    full = np.diff(records // _SKIMMED_TOGETHER if skims else starts // longest) != 0
+    full = np.diff(records // _SKIMMED_TOGETHER if skims and not has_long_members(catalog) else starts // longest) != 0
     cuts = np.flatnonzero(apart | (full & ~streamed[1:])) + 1
     for first, stop in pairwise([0, *cuts.tolist(), len(positions)]):
         size = int(stops[stop - 1] - starts[first])

@@ -1,15 +1,16 @@
-"""Leaving large payloads unread until their turn in a shuffle, or until a filter has kept their record."""
+"""Leaving large payloads unread: until their turn in a shuffle, a filter has kept them, or a clip of them is played."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 from typing import TypeVar
 
-from hf_shardsafe.errors import ShardError
+from hf_shardsafe.errors import ShardError, StorageError
 from hf_shardsafe.formats.base import CorruptRecord, Item, ParseOptions, Record
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.index.catalog import Catalog
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _SAVED_BY_A_WAIT = 1 << 20
 _FEWEST_TO_JUDGE = 16
+_BYTES_TO_JUDGE = 64 << 20
 _MOST_REMEMBERED = 4096
 
 
@@ -32,14 +34,29 @@ def fetch_range(session: Session, shard: Shard, storage: StorageConfig, start: i
             data = file.read(start, stop - start)
             file.check()
     else:
-        data = session.read(shard, storage, start, stop)
+        data = _fetch_remote(session, shard, storage, start, stop)
     if len(data) < stop - start:
         raise shard.changed("size", f"{stop:,} or more", start + len(data))
     return data
 
 
+def _fetch_remote(session: Session, shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
+    """A video's decoder may outlive the pass that gave it. It then makes a connection for each range."""
+    try:
+        if session.is_open:
+            return session.read(shard, storage, start, stop)
+    except StorageError:
+        if session.is_open:
+            raise
+    with Session() as own:
+        return own.read(shard, storage, start, stop)
+
+
 def already_fetched(offset: int, data: bytes) -> Deferred:
-    return Deferred(offset, len(data), lambda start, stop: data[start - offset : stop - offset])
+    def fetch(start: int, stop: int) -> bytes:
+        return data[start - offset : stop - offset]
+
+    return Deferred(offset, len(data), fetch, on_demand=True, held=len(data))
 
 
 def deferred_in(item: Item) -> dict[int, Deferred]:
@@ -72,7 +89,7 @@ def drained(items: list[T]) -> Iterator[T]:
 
 
 def _completion(item: Item, catalog: Catalog, parsing: ParseOptions) -> Task[Item]:
-    due = deferred_in(item)
+    due = {place: payload for place, payload in deferred_in(item).items() if not payload.on_demand}
     if isinstance(item, Record) and parsing.deferred and not catalog.remote:  # the decoder reads those it needs
         due = {place: payload for place, payload in due.items() if not parsing.deferred(item.fields[place])}
     return Task(sum(payload.size for payload in due.values()), partial(_completed, item, due, parsing))
@@ -91,40 +108,47 @@ def _completed(item: Item, due: dict[int, Deferred], parsing: ParseOptions) -> I
 
 
 @dataclass
-class FilterUse:
-    """Counts how many of the remote payloads that wait for a filter are read after all.
+class Demand:
+    """Counts how much is read after all of the remote payloads that wait for a filter, or for a clip to be chosen.
 
-    Each such read is a wait for the server, so for a filter that keeps most records it is quicker to fetch them all
-    ahead.
+    Each such read is a wait for the server, so where most is read it is quicker to fetch all of them ahead.
     """
 
-    offered: int = 0
-    offered_bytes: int = 0
-    reads: int = 0
+    payloads: int = 0
+    total_bytes: int = 0
+    saved_bytes: int = 0
+    #: How many of the payloads were read at all.
+    waits: int = 0
 
     @staticmethod
-    def of(context: Context, catalog: Catalog) -> FilterUse:
-        return context.session.once((catalog, "filter use"), FilterUse)
+    def of(context: Context, catalog: Catalog) -> Demand:
+        return context.session.once((catalog, "demand"), Demand)
 
     @property
     def waiting_pays(self) -> bool:
-        if self.offered < _FEWEST_TO_JUDGE:
-            return True
-        saved = self.offered_bytes * (self.offered - self.reads) // self.offered
-        return saved >= _SAVED_BY_A_WAIT * self.reads
-
-    def offer(self, items: Iterable[Item]) -> None:
-        """Count the payloads of records that are about to be handed out."""
-        if self.offered > _MOST_REMEMBERED:  # a filter may keep more of one stretch than of another
-            self.offered, self.offered_bytes, self.reads = self.offered // 2, self.offered_bytes // 2, self.reads // 2
-        for item in items:
-            for payload in deferred_in(item).values():
-                self.offered += 1
-                self.offered_bytes += payload.size
+        is_too_early = self.payloads < _FEWEST_TO_JUDGE and self.total_bytes < _BYTES_TO_JUDGE
+        return is_too_early or self.saved_bytes >= _SAVED_BY_A_WAIT * self.waits
 
     def watched(self, payload: Deferred) -> Deferred:
+        """The same payload. What was read of it is counted when its last user lets go of it."""
+        lengths: list[int] = []
+
         def fetch(start: int, stop: int) -> bytes:
-            self.reads += 1
+            nonlocal payload
+            if not lengths and not payload.held and not self.waiting_pays:  # it was passed over before that showed
+                payload = already_fetched(payload.offset, payload.read())
+            lengths.append(stop - start)
             return payload.fetch(start, stop)
 
-        return Deferred(payload.offset, payload.size, fetch)
+        weakref.finalize(fetch, self._count, payload.size, lengths)
+        return replace(payload, fetch=fetch)
+
+    def _count(self, size: int, lengths: list[int]) -> None:
+        if self.payloads > _MOST_REMEMBERED:  # a filter may keep more of one stretch than of another
+            for name, count in vars(self).items():
+                setattr(self, name, count // 2)
+        read = sum(lengths)
+        self.payloads += 1
+        self.total_bytes += size
+        self.saved_bytes += size - read if 2 * read < size else 0  # most of a member takes many waits
+        self.waits += read > 0

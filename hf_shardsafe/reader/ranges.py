@@ -21,11 +21,12 @@ from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context, Window
-from hf_shardsafe.reader.deferring import FilterUse, already_fetched, drained, fetch_range
+from hf_shardsafe.reader.deferring import Demand, already_fetched, drained, fetch_range
 from hf_shardsafe.reader.prefetch import collect
 from hf_shardsafe.reader.sizes import (
     SLOW_ONE_BY_ONE_BYTES,
     WORTH_SKIPPING_BYTES,
+    has_long_members,
     held_bytes,
     leaves_most_unread,
     mention_large_window,
@@ -36,6 +37,7 @@ from hf_shardsafe.storage.shard import File
 from hf_shardsafe.storage.skimming import SKIM_CHUNK_BYTES, SkimmedFile
 
 _SKIMMED_AHEAD = 64
+_HEADERS_BYTES = 1 << 15
 
 
 def read_range(
@@ -60,10 +62,14 @@ class RangeReader:
         self._record_bytes = held_bytes(catalog, parsing, catalog.record_bytes)
         window = context.window
         self._overfull = window is not None and window.records * self._record_bytes > window.room(self._limits)
-        # Skimming a remote shard is quick only if many places are skimmed at once, which takes an index.
-        self._selective = leaves_most_unread(catalog, parsing) and (self._shard.is_local or entry is not None)
-        self._filter_use = FilterUse.of(context, catalog) if parsing.deferred and not self._shard.is_local else None
-        self._waits_for_filter = self._filter_use is None or self._filter_use.waiting_pays
+        # Skimming a remote shard is quick only if its jumps are long, or an index lets many places be skimmed at once.
+        skims_quickly = self._shard.is_local or entry is not None or has_long_members(catalog)
+        self._selective = skims_quickly and leaves_most_unread(catalog, parsing)
+        self._demand = Demand.of(context, catalog) if parsing.deferred and not self._shard.is_local else None
+
+    @property
+    def _waits_for_demand(self) -> bool:
+        return self._demand is None or self._demand.waiting_pays
 
     @property
     def file_size(self) -> int | None:
@@ -81,7 +87,7 @@ class RangeReader:
         context, catalog = self._context, self._catalog
         compressed = self._entry.compression if self._entry else catalog.compressed
         can_skim = catalog.serves_ranges and not compressed
-        skims = can_skim and (self._overfull or (self._selective and self._waits_for_filter))
+        skims = can_skim and (self._overfull or (self._selective and self._waits_for_demand))
         restarts = self._restarts(start, stop)
         if restarts and stop is not None:
             likely_end = restarts.stored_end(stop + SKIM_CHUNK_BYTES)  # a parser looks a little past its last header
@@ -139,11 +145,13 @@ class RangeReader:
 
     def _open(self, start: int, limit: int | None, skims: bool) -> File:
         session, catalog = self._context.session, self._catalog
-        if skims and not self._shard.is_local:
+        if skims and not self._shard.is_local and (self._entry or self._context.window):
             return SkimmedFile(session, self._shard, catalog.storage, limit)
         is_plain = self._entry is not None and not self._entry.compression
         span_bytes = limit - start if is_plain and limit else FAR
         read_ahead = self._context.read_ahead(catalog.record_bytes, self._limits, span_bytes)
+        if skims:  # a whole shard's reader begins with jumps, and reads ahead if its members come to be needed
+            read_ahead = replace(read_ahead, first=_HEADERS_BYTES)
         return session.open(self._shard, catalog.storage, read_ahead, limit)
 
     def _codec(self, raw: File, start: int) -> str | None:
@@ -159,12 +167,13 @@ class RangeReader:
         if size < SMALLEST_DEFERRED or raw.size is None or not (parsing.wanted is None or parsing.wanted(field)):
             return None
         if self._selective and parsing.deferred and size >= WORTH_SKIPPING_BYTES and parsing.deferred(field):
-            if self._filter_use is None:
-                return self._deferred(offset, size)
-            if self._waits_for_filter:
-                return self._filter_use.watched(self._deferred(offset, size))
-            if window is None:  # still a `Deferred`, so that it shows when the filter comes to keep less
-                return self._filter_use.watched(already_fetched(offset, raw.read(offset, size)))
+            payload = replace(self._deferred(offset, size), on_demand=True)
+            if self._demand is None:
+                return payload
+            if self._waits_for_demand:
+                return self._demand.watched(payload)
+            if window is None:  # still a `Deferred`, so that it shows when less comes to be read
+                return self._demand.watched(already_fetched(offset, raw.read(offset, size)))
         if window is None:
             return None
         room = window.room(self._limits)

@@ -10,6 +10,8 @@ from hf_shardsafe.limits import Limits
 WORTH_SKIPPING_BYTES = 128 << 10
 #: Records below this size come slowly if each takes a read of its own.
 SLOW_ONE_BY_ONE_BYTES = 32 << 10
+#: From this size on, a member is worth a request to pass over, and several for a clip of it.
+LONG_MEMBER_BYTES = 4 << 20
 _RECORD_OBJECT_BYTES = 400
 _MEMBER_FRAME_BYTES = 768  # a tar header, and the mean padding
 
@@ -26,11 +28,15 @@ def _deferred_bytes(catalog: Catalog, parsing: ParseOptions) -> int:
 
 
 def leaves_most_unread(catalog: Catalog, parsing: ParseOptions) -> bool:
-    """Whether so much of each record is unwanted, or left to a filter, that it pays to read around it."""
+    """Whether so much of each record is unwanted, or only read on demand, that it pays to read around it."""
     if catalog.compressed or not catalog.serves_ranges:
         return False
     left = _unread_bytes(catalog, parsing) + _deferred_bytes(catalog, parsing)
     return left >= max(WORTH_SKIPPING_BYTES, sum(catalog.field_bytes.values()) // 2)
+
+
+def has_long_members(catalog: Catalog) -> bool:
+    return max(catalog.field_bytes.values(), default=0) >= LONG_MEMBER_BYTES
 
 
 def held_bytes(catalog: Catalog, parsing: ParseOptions, stored_bytes: int) -> int:

@@ -57,6 +57,11 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def is_open(self) -> bool:
+        """False once the pass has ended, and in a forked process."""
+        return self._stop.owner == os.getpid() and not self._stop.is_set
+
     def lock(self, *key: object) -> threading.Lock:
         """The same lock for all the threads of this pass that give the same key."""
         return self._locks.setdefault(key, threading.Lock())

@@ -41,6 +41,10 @@ class StopSignal:
         while self._callbacks:
             self._callbacks.pop()()
 
+    @property
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
     def check(self) -> None:
         if self._event.is_set():
             raise StorageError("Reading was stopped.")

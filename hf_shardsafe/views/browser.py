@@ -13,6 +13,7 @@ import datasets
 
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.hf.transforms.late_decoding import with_clips
 from hf_shardsafe.plan.runs import END
 from hf_shardsafe.views import markup
 from hf_shardsafe.views.random_access import RandomAccess
@@ -161,4 +162,4 @@ def browse(dataset: datasets.IterableDataset) -> Browser:
         >>> view.sample(12, seed=0)
     """
     spec = spec_of(dataset, "browse").bound()
-    return Browser(RandomAccess(replace(spec, node=by_position(spec.node))))
+    return Browser(RandomAccess(replace(spec, node=by_position(spec.node.map_tree(with_clips)))))

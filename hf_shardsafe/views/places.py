@@ -11,6 +11,7 @@ from itertools import chain
 
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import CorruptRecord, ParseOptions, Record
+from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import primed
@@ -103,4 +104,4 @@ class Places:
 
 
 def _held_bytes(record: Record) -> int:
-    return _OVERHEAD_BYTES + sum(len(payload) for payload in record.payloads if isinstance(payload, bytes))
+    return _OVERHEAD_BYTES + sum(len(payload) for payload in record.payloads if isinstance(payload, bytes | Deferred))

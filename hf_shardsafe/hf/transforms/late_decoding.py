@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from hf_shardsafe.decode.aliases import Row
 from hf_shardsafe.decode.base import Decode, RowKind
 from hf_shardsafe.decode.lazy import LazyRow, SkippableError, decode_all
+from hf_shardsafe.decode.tar_rows import DecodeTar
 from hf_shardsafe.hf.transforms.decoders import decoders_in, with_decoder
 from hf_shardsafe.hf.transforms.seeds import GiveOrigin
 from hf_shardsafe.pipeline.batch import Batch
@@ -26,6 +27,8 @@ from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import N, Node, with_work, work_of
 from hf_shardsafe.pipeline.origin import TracedRow, plain_copy
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.reader.sizes import LONG_MEMBER_BYTES
+from hf_shardsafe.sources.shard_files import ShardFiles
 
 S = TypeVar("S", bound="TakesLazyRows")
 
@@ -188,5 +191,15 @@ def _tuned_decoder(node: Node, decoder: Decode, above: Needs) -> Node:
     needs_no_late_field = not above.columns.others and above.columns.named <= decoder.features.keys()
     selection = "chosen" if needs_no_late_field else decoder.selection
     tuned = replace(decoder, row_kind=row_kind, unused=unused, selection=selection)
-    defers = lazy and above.filtered and decoder.reads_members and not decoder.threads
-    return node if tuned == decoder else with_decoder(node, tuned, _any_field if defers else None)
+    if lazy and above.filtered and decoder.reads_members and not decoder.threads:
+        return with_decoder(node, tuned, _any_field)
+    return with_clips(node if tuned == decoder else with_decoder(node, tuned))
+
+
+def with_clips(node: Node) -> Node:
+    """A decoding step, set to leave long sound and video in the shards. Their decoders fetch only what is played."""
+    if not isinstance(decoder := work_of(node), DecodeTar):
+        return node
+    sizes = (size for step in node.walk() if isinstance(step, ShardFiles) for size in step.catalog.field_bytes.items())
+    fields = frozenset(name for name, size in sizes if size >= LONG_MEMBER_BYTES and decoder.plays_clips(name))
+    return with_decoder(node, decoder, fields.__contains__) if fields else node
