@@ -22,6 +22,8 @@ def merged(ranks: Sequence[Progress], begin: Begin, *, planned: bool) -> Progres
     foremost = max(ranks, key=lambda progress: len(progress.history))
     if not foremost.history:
         return replace(foremost, finished=all(progress.finished for progress in ranks))
+    if planned and foremost.details.streams:
+        return _oldest_of_pinned_plan(ranks)
     *before, last = foremost.history
     # A rank that has not taken a step since a resume still holds the positions of the topology before.
     moved_on = [progress for progress in ranks if len(progress.history) == len(foremost.history)]
@@ -37,6 +39,14 @@ def merged(ranks: Sequence[Progress], begin: Begin, *, planned: bool) -> Progres
         stage = last._replace(steps=steps[0] if len(set(steps)) == 1 else steps)
         return replace(foremost, finished=False, history=(*before, stage))
     return _merged_positions(ranks, steps, foremost, begin)
+
+
+def _oldest_of_pinned_plan(ranks: Sequence[Progress]) -> Progress:
+    """With `num_streams`, a plan's progress is one number of batches for the whole job."""
+    unfinished = [progress for progress in ranks if not progress.finished]
+    if len({progress.history for progress in ranks}) > 1 and unfinished:
+        warn("With num_streams, only the oldest of the ranks' states is used. The batches after it will come again.")
+    return min(unfinished or ranks, key=lambda progress: progress.steps_taken)
 
 
 def _steps_in(progress: Progress, before: tuple[Stage, ...], last: Stage) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
@@ -58,6 +58,16 @@ class Course:
     rules: int = STATE_VERSION
 
 
+def streams_in_turn(ranks: Mapping[int, RankProgress], first_rank: int = 0) -> list[tuple[int, int]]:
+    """Each rank's streams as pairs of numbers, in the order of their next batches if `first_rank` has the next."""
+    waits = {
+        (rank, stream): ((stream - one.turn) % len(one.positions), rank < first_rank, rank)
+        for rank, one in ranks.items()
+        for stream in range(len(one.positions))
+    }
+    return sorted(waits, key=waits.__getitem__)
+
+
 class Details(NamedTuple):
     """A state only holds those that differ from these defaults."""
 
@@ -71,6 +81,8 @@ class Details(NamedTuple):
     #: With `steps_per_epoch`: how many of those epochs are over, and the steps taken in the current one.
     fixed_epoch: int = 0
     fixed_step: int = 0
+    #: The `num_streams` of the latest steps, or 0.
+    streams: int = 0
 
 
 def _no_ranks() -> RankTexts:

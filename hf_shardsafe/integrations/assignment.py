@@ -17,7 +17,6 @@ from hf_shardsafe.hf.dataset.spec import DatasetSpec
 from hf_shardsafe.hf.ranks import send_pending
 from hf_shardsafe.loading.consistency import confirm_same_data, raise_conflict
 from hf_shardsafe.loading.workload import Channel, Workload
-from hf_shardsafe.pipeline.slice.rules import selecting_seeds
 from hf_shardsafe.pipeline.source import sources_of, wait_seconds
 from hf_shardsafe.plan.hashing import digest
 
@@ -145,8 +144,7 @@ class RankAssignment:
         if not node.seeds() or self._spec.whole_split.world_size == 1:
             return node.seeds()
         if channel is None:
-            must_stay = bool(selecting_seeds(node))
-            return [shuffle.seed if shuffle.seed_is_explicit or must_stay else 0 for shuffle in node.shuffles()]
+            return self._spec.fixed_seeds()
 
         def look() -> str | None:
             if channel.store.has("seeds"):

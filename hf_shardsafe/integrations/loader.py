@@ -40,6 +40,8 @@ class DataLoader(data.DataLoader[Any]):
         group: The data-parallel process group, under tensor or pipeline parallelism.
         global_order: Make each step's batches together hold the same records for any world size and worker count,
             at the cost of random reads.
+        num_streams: Divide the data into so many streams, whatever the cluster. The job's batches, step by step in the
+            order of the ranks, are then one sequence for any worker count and any world size that divides it.
         steps_per_epoch: Give epochs of this length, each continuing where the last one stopped.
         *args, **torch_options: As for `torch.utils.data.DataLoader`.
 
@@ -58,6 +60,7 @@ class DataLoader(data.DataLoader[Any]):
         world_size: int | None = None,
         group: Any = None,
         global_order: bool = False,
+        num_streams: int | None = None,
         steps_per_epoch: int | None = None,
         **torch_options: Any,
     ) -> None:
@@ -72,8 +75,13 @@ class DataLoader(data.DataLoader[Any]):
             raise ShardSafeError(
                 "This loader does not use a dataset's own state. Save and load the loader's state_dict()."
             )
-        if steps_per_epoch is not None and (type(steps_per_epoch) is not int or steps_per_epoch < 1):
-            raise ShardSafeError(f"steps_per_epoch must be a positive integer, not {steps_per_epoch!r}.")
+        for name, number in {"steps_per_epoch": steps_per_epoch, "num_streams": num_streams}.items():
+            if number is not None and (type(number) is not int or number < 1):
+                raise ShardSafeError(f"{name} must be a positive integer, not {number!r}.")
+        if num_streams and global_order:
+            raise ShardSafeError("Pass num_streams or global_order, not both: each fixes an order of its own.")
+        if num_streams:
+            spec = spec.alike_on_any_cluster()
         if steps_per_epoch and spec.remainder == "keep":
             warn('With steps_per_epoch, all ranks must end a pass together: remainder="keep" is taken as "pad".')
             spec = replace(spec, asked_remainder="pad")
@@ -85,7 +93,7 @@ class DataLoader(data.DataLoader[Any]):
         self._workers = TorchWorkers(spec.output_format)
         # Under these names, Lightning finds the arguments when it makes a loader again in order to predict.
         self.rank, self.world_size, self.group = rank, world_size, group
-        self.global_order, self.steps_per_epoch = global_order, steps_per_epoch
+        self.global_order, self.num_streams, self.steps_per_epoch = global_order, num_streams, steps_per_epoch
         self._dataset_epoch = dataset.epoch
         self._passes = Epochs(self._assignment, self._workers, self._options(), dataset.epoch)
         self._epochs = FixedEpochs(self._passes, steps_per_epoch, dataset.epoch) if steps_per_epoch else self._passes
@@ -105,6 +113,7 @@ class DataLoader(data.DataLoader[Any]):
         in_use = {
             "steps_per_epoch": self.steps_per_epoch,
             "global_order": self.global_order,
+            "num_streams": self.num_streams,
             "loaded state": self._passes.is_resuming,
         }
         if lost := [name for name, value in in_use.items() if value]:
@@ -115,7 +124,8 @@ class DataLoader(data.DataLoader[Any]):
         return False
 
     def _options(self) -> LoaderOptions:
-        return LoaderOptions(self.num_workers or 1, self.batch_size or 1, self.drop_last, self.global_order)
+        workers, batch_size = self.num_workers or 1, self.batch_size or 1
+        return LoaderOptions(workers, batch_size, self.drop_last, self.global_order, self.num_streams)
 
     def _catch_up(self) -> None:
         """Take in what was changed from outside: Lightning sets `worker_init_fn`, and users call `ds.set_epoch`."""

@@ -17,7 +17,7 @@ from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.integrations.hand_over import HandOver
-from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, WorkerReport, read_task
+from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, Worker, WorkerReport
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Row, dump_position, load_position
 
@@ -37,7 +37,7 @@ _WITH_QUEUES_KEPT: weakref.WeakSet[object] = weakref.WeakSet()
 class _Sealed:
     """Keeps `pin_memory` from walking through a position, and turning its tuples into lists."""
 
-    report: WorkerReport
+    report: WorkerReport | None
 
     def pin_memory(self) -> _Sealed:
         return self
@@ -76,10 +76,14 @@ def _started(loader: data.DataLoader[Any]) -> Iterator[Any]:
 
 
 class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
-    """Running workers keep their copy of this, so a further task reaches them through a file."""
+    """Running workers keep their copy of this, so a further task reaches them through a file.
+
+    While that file is empty, they pause.
+    """
 
     def __init__(self, node: Node, output_format: OutputFormat, collate: Callable[[list[Row]], object], task: Task):
-        self.node, self._output_format, self._collate, self._task = node, output_format, collate, task
+        self.node, self._collate, self.worker = node, collate, Worker(node, output_format.rows)
+        self._task: Task | None = task
         self._task_file: str | None = None
 
     def __getstate__(self) -> object:
@@ -90,19 +94,23 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
         os.close(descriptor)
         weakref.finalize(self, _remove, self._task_file, os.getpid())
 
-    def assign(self, task: Task) -> None:
+    def assign(self, task: Task | None) -> None:
         self._task = task
         if self._task_file:
             draft = Path(f"{self._task_file}.new")
-            draft.write_text(dump_position(task))
+            draft.write_text(dump_position(task) if task else "")
             draft.replace(self._task_file)  # a worker that is still starting may be reading the last one
+
+    def _must_pause(self) -> bool:
+        return not (os.path.getsize(self._task_file) if self._task_file else self._task)
 
     def __iter__(self) -> Generator[tuple[_Sealed, object], None, None]:
         task = self._task
         if self._task_file:
-            task = cast(Task, load_position(Path(self._task_file).read_text()))
-        for report, rows in read_task(self.node, task, job.worker().id, self._output_format.rows):
-            yield _Sealed(report), None if report.final else self._collate(rows)
+            task = cast("Task | None", load_position(Path(self._task_file).read_text() or "null"))
+        for item in self.worker.read(task, job.worker().id, self._must_pause) if task else ():
+            report, rows = item or (None, [])
+            yield _Sealed(report), self._collate(rows) if rows else None
 
 
 class TorchWorkers:
@@ -110,7 +118,8 @@ class TorchWorkers:
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._output_format = output_format
-        self._running: tuple[WorkerDataset, data.DataLoader[Any]] | None = None
+        #: What a further task can use again. There is no torch loader where this process reads by itself.
+        self._running: tuple[WorkerDataset, data.DataLoader[Any] | None] | None = None
 
     def configure(self, loader: data.DataLoader[Any]) -> None:
         """Use its options for the workers that are started from now on."""
@@ -126,27 +135,32 @@ class TorchWorkers:
     def run(self, node: Node, task: Task) -> Generator[Delivery, None, None]:
         with closing(self._items(node, task)) as items:
             for sealed, batch in items:
-                yield Delivery(sealed.report, batch)
+                if sealed.report:
+                    yield Delivery(sealed.report, batch)
 
     def _items(self, node: Node, task: Task) -> Generator[tuple[_Sealed, object], None, None]:
         if self._running and self._running[0].node is node:
             dataset, loader = self._running
-            dataset.assign(task)
-            yield from _started(loader)
-            return
-        dataset = WorkerDataset(node, self._output_format, self._collate, task)
-        if not self._options["num_workers"] and not self._options["pin_memory"]:
-            yield from dataset  # directly, so that leaving the loop closes its files at once
-            return
-        # Rebalancing gives the workers new tasks within an epoch.
-        reusable = bool(self._options["num_workers"]) and (self._persistent or not isinstance(task, PlannedTask))
-        loader = data.DataLoader(dataset, None, collate_fn=_unchanged, persistent_workers=reusable, **self._options)
-        if reusable:
-            dataset.make_reusable()
-            dataset.assign(task)
-            self._running = dataset, loader
-        yield from _started(loader)
+        else:
+            dataset, loader = WorkerDataset(node, self._output_format, self._collate, task), None
+            # Rebalancing gives the workers new tasks within an epoch.
+            reusable = self._persistent or not isinstance(task, PlannedTask)
+            if persistent := reusable and bool(self._options["num_workers"]):
+                dataset.make_reusable()
+            if self._options["num_workers"] or self._options["pin_memory"]:
+                options = {**self._options, "persistent_workers": persistent}
+                loader = data.DataLoader(dataset, None, collate_fn=_unchanged, **options)
+            self._running = (dataset, loader) if reusable else None
+        dataset.assign(task)
+        # Without a torch loader in between, leaving the loop closes its files at once.
+        yield from dataset if loader is None else _started(loader)
+
+    def pause(self) -> None:
+        if self._running:
+            self._running[0].assign(None)
 
     def rest(self) -> None:
+        if self._running:
+            self._running[0].worker.close()
         if not self._persistent:
             self._running = None

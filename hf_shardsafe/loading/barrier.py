@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import starmap
 from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.checkpoint.progress import RankProgress, RankTexts
@@ -17,7 +18,7 @@ from hf_shardsafe.distributed.job import RankInfo, process_id
 from hf_shardsafe.distributed.store import poll
 from hf_shardsafe.errors import JobError
 from hf_shardsafe.loading.workload import Channel
-from hf_shardsafe.pipeline.streaming import Position, dump_position
+from hf_shardsafe.pipeline.streaming import Position, dump_position, load_position
 
 # No rank is more than one step ahead of another, and Lightning saves the state of one step before.
 _STEPS_KEPT = 3
@@ -35,33 +36,45 @@ class StepReport(NamedTuple):
     """What a rank tells the others before `step`.
 
     `rows` is the size of its next batch, and `progress` is where it stands once it has handed that out.
-    `left_out` counts the rows in short batches that `drop_last` has held back.
+    `left_out` counts the rows in short batches that are held back, by `drop_last` or `num_streams`.
     """
 
     step: int
     progress: RankProgress
     rows: int
     left_out: int = 0
+    #: With `num_streams`, the batch may be taken back. This is its stream, and that stream's position before it.
+    stream: int | None = None
+    before: Position | None = None
 
     @property
     def exhausted(self) -> bool:
         return not self.rows
+
+    def taken_back(self) -> RankProgress:
+        """Where the rank stands if it does not hand out the batch."""
+        if self.stream is None:
+            return self.progress
+        positions = list(self.progress.positions)
+        positions[self.stream] = self.before
+        return self.progress._replace(positions=tuple(positions), turn=self.stream)
 
 
 class Verdict(NamedTuple):
     """What all ranks do after a round.
 
     "step": hand out the batch. "again": take up new positions, and meet again. "end": the epoch is over.
+    "last": only the ranks below `rank` have a batch, and the epoch is over after it.
     "left" and "failed": stop, because another rank has left its loop or raised.
     """
 
-    outcome: Literal["step", "again", "end", "left", "failed"] = "step"
+    outcome: Literal["step", "again", "last", "end", "left", "failed"] = "step"
     #: How many ranks had no batch.
     exhausted: int = 0
     #: At the end: the rows that were read and not handed out, and an estimate of those that were not read.
     dropped: int = 0
     unread: int = 0
-    #: Who left or failed, and how.
+    #: Who left or failed, and how. With `num_streams`, otherwise the first rank that has no batch.
     rank: int = 0
     cause: str = ""
 
@@ -122,21 +135,27 @@ def copies_positions(me: RankInfo) -> bool:
 
 
 class _StoredReport(NamedTuple):
-    """A report whose progress is still text."""
+    """A report whose positions are still text. `stream` is -1 for None."""
 
     step: int
     rows: int
     left_out: int
+    stream: int
+    before: str
     progress: str
 
     def dump(self) -> bytes:
-        return f"{self.step} {self.rows} {self.left_out}\n{self.progress}".encode()
+        return f"{self.step} {self.rows} {self.left_out} {self.stream}\n{self.before}\n{self.progress}".encode()
 
     @classmethod
     def parse(cls, data: bytes) -> _StoredReport:
-        head, _, progress = data.decode().partition("\n")
-        step, rows, left_out = map(int, head.split())
-        return cls(step, rows, left_out, progress)
+        head, before, progress = data.decode().split("\n", 2)
+        step, rows, left_out, stream = map(int, head.split())
+        return cls(step, rows, left_out, stream, before, progress)
+
+    def load(self) -> StepReport:
+        stream, progress = None if self.stream < 0 else self.stream, RankProgress.load(self.progress)
+        return StepReport(self.step, progress, self.rows, self.left_out, stream, load_position(self.before))
 
 
 class StepBarrier:
@@ -262,12 +281,15 @@ class StepBarrier:
     # Reports.
 
     def _dump(self, report: StepReport) -> bytes:
-        workers = []
-        for worker, position in enumerate(report.progress.positions):
-            if worker not in self._dumped or self._dumped[worker][0] is not position:  # only one changes in a step
-                self._dumped[worker] = position, dump_position(position)
-            workers.append(self._dumped[worker][1])
-        return _StoredReport(report.step, report.rows, report.left_out, report.progress.dump(workers)).dump()
+        stream = -1 if report.stream is None else report.stream
+        before = self._dump_position(stream, report.before)
+        progress = report.progress.dump(list(starmap(self._dump_position, enumerate(report.progress.positions))))
+        return _StoredReport(report.step, report.rows, report.left_out, stream, before, progress).dump()
+
+    def _dump_position(self, stream: int, position: Position | None) -> str:
+        if stream not in self._dumped or self._dumped[stream][0] is not position:  # only one changes in a step
+            self._dumped[stream] = position, dump_position(position)
+        return self._dumped[stream][1]
 
     def _stored_reports(self, step: int) -> dict[int, _StoredReport]:
         names = [f"report/{step % self._steps_kept}/{rank}" for rank in range(self._me.world_size)]
@@ -275,10 +297,7 @@ class StepBarrier:
         return {rank: report for rank, report in stored.items() if report.step == step}
 
     def _reports(self, step: int) -> dict[int, StepReport]:
-        return {
-            rank: StepReport(step, RankProgress.load(stored.progress), stored.rows, stored.left_out)
-            for rank, stored in self._stored_reports(step).items()
-        }
+        return {rank: stored.load() for rank, stored in self._stored_reports(step).items()}
 
     def ranks_at(self, report: StepReport) -> RankTexts:
         if report.step not in self._copied:

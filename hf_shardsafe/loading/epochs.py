@@ -11,11 +11,12 @@ from hf_shardsafe.checkpoint import state
 from hf_shardsafe.checkpoint.progress import Details, Progress
 from hf_shardsafe.checkpoint.restoring import Resumer, restore
 from hf_shardsafe.checkpoint.state import State
+from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import Once, ShardSafeError, warn
 from hf_shardsafe.loading.agreed import AgreedSteps, check_can_continue, describe_start, starting_point
 from hf_shardsafe.loading.barrier import Barrier, LoneBarrier, StepBarrier, copies_positions
 from hf_shardsafe.loading.bookmarks import Bookmark
-from hf_shardsafe.loading.planned import BatchRows, PlannedSteps, Steps
+from hf_shardsafe.loading.planned import NO_STEP, BatchRows, PassOptions, PinnedPlannedSteps, PlannedSteps, Steps
 from hf_shardsafe.loading.task import Order, Setting, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.plan.schedule import Topology
@@ -49,6 +50,7 @@ class LoaderOptions:
     batch_size: int
     drop_last: bool
     global_order: bool
+    num_streams: int | None = None
 
 
 @dataclass
@@ -88,6 +90,21 @@ class _ReplayWatch:
         )
 
 
+def _streams_per_rank(streams: int, workload: Workload) -> int:
+    if workload.built_in != UNSPLIT:
+        raise ShardSafeError(
+            "With num_streams, the loader must split the dataset itself, but a step such as take() or batch() comes "
+            "after split_dataset_by_node. Give the loader the whole dataset."
+        )
+    if streams % (world_size := workload.split.world_size):
+        sizes = ", ".join(str(size) for size in range(1, streams + 1) if streams % size == 0)
+        raise ShardSafeError(
+            f"num_streams={streams} cannot be divided among {world_size} ranks. It suits the world sizes {sizes}. "
+            "A resume with another num_streams, or with none, still gives each record once."
+        )
+    return streams // world_size
+
+
 def _bookmark(progress: Progress) -> Bookmark:
     return Bookmark(progress, progress.epoch + progress.finished, progress.has_begun and not progress.finished)
 
@@ -104,12 +121,18 @@ class Epochs:
         self._loaded: Progress | None = None
         self.is_set_by_user = False
         self.latest_rows = BatchRows()
+        #: After a step: the `first_rank` of the next pass, if that is to fill the step up. Else 0.
+        self.next_first_rank = 0
         self._once, self._replays = Once(), _ReplayWatch()
         self._channel: Channel | None = None
         self._passes = 0
         self._old_barriers: deque[StepBarrier] = deque()
         if options.global_order and not assignment.latest.is_planned:
-            raise ShardSafeError("global_order needs a known length: index the shards, and leave out filter().")
+            raise ShardSafeError(
+                "global_order needs a known length: index the shards, and leave out filter(). "
+                "Or pass num_streams= in its place, which gives the same batches on any cluster for any pipeline."
+            )
+        self._topology(self._for_epoch(assignment.latest, self.progress))  # an unsuitable num_streams raises at once
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_channel": None, "_old_barriers": deque()}
@@ -118,9 +141,17 @@ class Epochs:
         return "agreed" if not workload.is_planned else "global" if self.options.global_order else "planned"
 
     def _topology(self, workload: Workload) -> Topology:
-        options = self.options
-        world_size = workload.split.world_size
-        return Topology(world_size, options.num_workers, options.batch_size, workload.remainder, options.drop_last)
+        """With `num_streams`, its workers are the streams of one rank."""
+        options, world_size = self.options, workload.split.world_size
+        workers = _streams_per_rank(options.num_streams, workload) if options.num_streams else options.num_workers
+        return Topology(world_size, workers, options.batch_size, workload.remainder, options.drop_last)
+
+    def _as_begun(self, workload: Workload, progress: Progress) -> Progress:
+        """The progress with the details of a pass that this loader begins there."""
+        details, streams = progress.details, self.options.num_streams or 0
+        if progress.is_fresh and not self.options.global_order:
+            details = Details(shuffled_for=streams or workload.split.world_size)
+        return replace(progress, details=details._replace(streams=streams))
 
     def _for_epoch(self, workload: Workload, progress: Progress) -> Workload:
         if course := progress.details.course:
@@ -139,8 +170,7 @@ class Epochs:
         if not self._for_epoch(self._assignment.latest, progress).is_planned:
             return None
         workload = self._for_epoch(self._assignment.prepared(), progress)
-        setting = self._setting(workload, progress)
-        return PlannedSteps(workload.node, setting, self._order(workload), progress, self._workers).steps_left
+        return self._planned(workload, self._as_begun(workload, progress), PassOptions()).steps_left
 
     # Which epoch.
 
@@ -218,14 +248,18 @@ class Epochs:
         )
         progress, seeds = restore(saved, run)
         if not (running := self._for_epoch(workload, progress)).is_planned:
-            check_can_continue(running.node, progress, self._topology(running), running.whole_split)
+            start = self._as_begun(running, progress)
+            check_can_continue(running.node, start, self._topology(running), running.whole_split)
         if seeds is not None:
             self._assignment.use_seeds(seeds)
         self.progress = self._loaded = progress
 
     # A pass.
 
-    def batches(self, *, notice_replays: bool = True, evaluating: bool = False) -> Generator[object, None, None]:
+    def batches(
+        self, *, notice_replays: bool = True, evaluating: bool = False, first_rank: int | None = None
+    ) -> Generator[object, None, None]:
+        """One pass. A `first_rank` says that it is one of many without a break, as `PassOptions` describes."""
         self._assignment.current(common_seeds=True)
         self.progress = start = self.next_start()
         self._loaded = start if start is self._loaded and not start.finished else None
@@ -235,8 +269,10 @@ class Epochs:
         order = start.epoch if workload.node.shuffles() else None
         replays = self._replays if notice_replays else _ReplayWatch()
         replays.beginning((order, start.history, workload.split), endless=workload.node.is_endless)
+        may_follow = bool(self.options.num_streams) and (workload.is_planned or workload.channel is not None)
+        options = PassOptions(evaluating, first_rank is not None and may_follow, first_rank or 0)
         try:
-            yield from self._run(self._steps(workload, start, evaluating), replays)
+            yield from self._run(self._steps(workload, self._as_begun(workload, start), options), replays)
         finally:
             self._workers.rest()
 
@@ -246,7 +282,8 @@ class Epochs:
         try:
             while step := steps.take():
                 self._record(steps.progress)
-                self.latest_rows, taken = step.rows, taken + 1
+                self.next_first_rank, taken = steps.next_first_rank, taken + 1
+                self.latest_rows = self.latest_rows if step is NO_STEP else step.rows
                 yield step.batch
         except BaseException as error:
             steps.close(error)
@@ -264,17 +301,27 @@ class Epochs:
             self._replays.finished()
 
     def _setting(self, workload: Workload, start: Progress) -> Setting:
-        return Setting(start.epoch, start.details.shuffled_for, workload.split.rank, self._topology(workload))
+        topology = self._topology(workload)
+        return Setting(start.epoch, start.details.shuffled_for, workload.split.rank, topology, self.options.num_workers)
 
-    def _steps(self, workload: Workload, start: Progress, evaluating: bool) -> Steps:
-        order = self._order(workload)
-        if start.is_fresh and order != "global":
-            start = replace(start, details=Details(shuffled_for=workload.split.world_size))
+    def _planned(self, workload: Workload, start: Progress, options: PassOptions) -> PlannedSteps | PinnedPlannedSteps:
         setting = self._setting(workload, start)
-        if order == "agreed":
+        if self.options.num_streams:
+            return PinnedPlannedSteps(workload.node, setting, start, self._workers, options)
+        return PlannedSteps(workload.node, setting, self._order(workload), start, self._workers)
+
+    def _steps(self, workload: Workload, start: Progress, options: PassOptions) -> Steps:
+        setting = self._setting(workload, start)
+        if setting.processes > (streams := setting.topology.num_workers):
+            self._once.warn(
+                "idle",
+                f"num_streams={self.options.num_streams} leaves each rank {streams} stream(s), so only that many of "
+                f"its {setting.processes} workers read.",
+            )
+        if not workload.is_planned:
             barrier = self._barrier(workload, start)
-            return AgreedSteps(workload, setting, start, self._workers, barrier, self._once, evaluating)
-        steps = PlannedSteps(workload.node, setting, order, start, self._workers)
+            return AgreedSteps(workload, setting, start, self._workers, barrier, self._once, options)
+        steps = self._planned(workload, start, options)
         steps.mention_remainder(self._once)
         return steps
 
@@ -284,7 +331,12 @@ class Epochs:
                 self._once.warn(
                     "alone",
                     "The dataset's length is not known ahead and there is no process group to agree through. Each rank "
-                    "gives just its own rows, so they may take different numbers of steps, and a collective may hang.",
+                    "gives just its own rows, so they may take different numbers of steps, and a collective may hang."
+                    + (
+                        " Once a stream runs out, the batches depend on the world size."
+                        if start.details.streams
+                        else ""
+                    ),
                 )
             return LoneBarrier(workload.whole_split)
         if workload.channel is not self._channel:

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 
 from hf_shardsafe.checkpoint.progress import Progress
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.loading.bookmarks import Bookmark
 from hf_shardsafe.loading.epochs import Epochs
+from hf_shardsafe.loading.planned import NO_STEP
 
 
 def _passes(data: Epochs, *, evaluating: bool) -> Generator[object, None, None]:
     """The batches of one pass after another. As a method it would keep its loader, and so the workers, in a cycle."""
     data.continue_from(data.progress)
+    first_rank, batch = 0, None
     while True:
         is_whole_pass = not data.next_start().has_begun
         before = data.progress
-        yield from data.batches(notice_replays=False, evaluating=evaluating)
+        with closing(data.batches(notice_replays=False, evaluating=evaluating, first_rank=first_rank)) as running:
+            for given in running:
+                batch = batch if given is NO_STEP.batch else given
+                if not (first_rank := data.next_first_rank):  # else the next pass completes this step
+                    yield batch
         if not data.progress.finished:
             return  # another rank has left
         if is_whole_pass and not data.progress.has_begun:

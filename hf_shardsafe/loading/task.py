@@ -1,8 +1,13 @@
-"""What a rank's workers are told to read, and the reading itself."""
+"""What a rank's workers are told to read, and the reading itself.
+
+A task has a number of streams, which give their batches in turn. Without `num_streams`, each worker has one.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from typing import Literal, NamedTuple, Protocol
@@ -29,21 +34,26 @@ storable(Stage)
 
 @storable
 class Setting(NamedTuple):
-    """What all the tasks of one rank's pass have in common. `shuffled_for` is as in a progress's `Details`."""
+    """What all the tasks of one rank's pass have in common. `shuffled_for` is as in a progress's `Details`.
+
+    The `num_workers` of `topology` is the number of the rank's streams, and `processes` read them.
+    """
 
     epoch: int
     shuffled_for: int
     rank: int
     topology: Topology
+    processes: int
 
 
 class WorkerReport(NamedTuple):
-    """Comes with each batch: which worker made it, of how many rows, and what that worker has left.
+    """Comes with each batch: which stream it is from, how many rows it has, and what that stream has left.
 
-    The last report of a `StreamTask` is `final` and has no batch. Its `rows` are those that `drop_last` left out.
+    The last report of a stream in a `StreamTask` is `final` and has no batch. Its `rows` are those that `drop_last`
+    left out.
     """
 
-    worker: int
+    stream: int
     rows: int
     position: Position | None = None
     final: bool = False
@@ -56,47 +66,51 @@ Batches = Iterator[tuple[WorkerReport, list[Row]]]
 
 @storable
 class PlannedTask(NamedTuple):
-    """Read a rank's part of a planned epoch: what is left after `history`, less the first `done` steps."""
+    """Read a part of the plan for `topology` after `history`: the `workers` of its `rank`, less `done` steps."""
 
     setting: Setting
     order: Order
     history: tuple[Stage, ...]
+    topology: Topology
+    rank: int
+    workers: tuple[int, ...]
     done: int
 
-    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
-        rank, topology = self.setting.rank, self.setting.topology
-        worker = (process + self.done) % topology.num_workers
-        plan = PLANS[self.order](by_index(node).length(context.session), self.history, topology)
-        rows = present(by_index(node).read(context, plan.reads(rank, worker, self.done)))
-        for size in plan.schedule.batch_sizes(rank, worker, self.done):
+    def batches(self, node: Node, context: Context, stream: int, present: Present) -> Batches:
+        length, worker = by_index(node).length(context.session), self.workers[stream]
+        plan = context.session.once("plan", lambda: PLANS[self.order](length, self.history, self.topology))
+        rows = present(by_index(node).read(context, plan.reads(self.rank, worker, self.done)))
+        for size in plan.schedule.batch_sizes(self.rank, worker, self.done):
             if len(batch := list(islice(rows, size))) < size:
                 raise ShardSafeError("The dataset ended before its planned length. Run `hf-shardsafe verify`.")
-            yield WorkerReport(worker, size), batch
+            yield WorkerReport(stream, size), batch
 
 
 @storable
 class StreamTask(NamedTuple):
-    """Stream each worker's position to its end. `turn` is the worker whose batch comes first."""
+    """Stream each of the positions to its end. `turn` is the stream whose batch comes first."""
 
     setting: Setting
     positions: tuple[Position | None, ...]
     turn: int
+    #: For each stream, how many batches before its position the rank still holds. It passes so many turns.
+    held: tuple[int, ...]
     #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
     is_rest: bool
 
-    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
-        topology = self.setting.topology
-        worker = (process + self.turn) % topology.num_workers
-        position, left_out = self.positions[worker], 0
-        stream = node.streamer.resume(context, position)
-        for batch in chunked(present(stream.rows), topology.batch_size):
+    def batches(self, node: Node, context: Context, stream: int, present: Present) -> Batches:
+        topology, position, left_out = self.setting.topology, self.positions[stream], 0
+        if position is None:
+            return
+        below = node.streamer.stream(context, position)
+        for batch in chunked(present(below.rows), topology.batch_size):
             if len(batch) < topology.batch_size and topology.drop_last:
                 left_out = len(batch)  # they stay unread, so that rebalancing can unite them with others
                 break
-            position = stream.position()
-            yield WorkerReport(worker, len(batch), position, unrepeatable=found_unrepeatable(context)), batch
-        position = position if left_out else stream.position()
-        yield WorkerReport(worker, left_out, position, final=True, unrepeatable=found_unrepeatable(context)), []
+            position = below.position()
+            yield WorkerReport(stream, len(batch), position, unrepeatable=found_unrepeatable(context)), batch
+        position = position if left_out else below.position()
+        yield WorkerReport(stream, left_out, position, final=True, unrepeatable=found_unrepeatable(context)), []
 
 
 @storable
@@ -108,8 +122,8 @@ class PaddingTask(NamedTuple):
     size: int
     done: int
 
-    def batches(self, node: Node, context: Context, process: int, present: Present) -> Batches:
-        if process == 0:
+    def batches(self, node: Node, context: Context, stream: int, present: Present) -> Batches:
+        if stream == 0:
             rows = islice(self._rows(node, context), self.done * self.size, None)
             yield from ((WorkerReport(0, self.size), batch) for batch in chunked(present(rows), self.size))
 
@@ -139,12 +153,96 @@ class PaddingTask(NamedTuple):
 Task = PlannedTask | StreamTask | PaddingTask
 
 
-@closed_at_exit
-def read_task(node: Node, task: Task, process: int, present: Present) -> Batches:
-    """The batches of a task that the worker process with the number `process` makes."""
-    is_rest = isinstance(task, StreamTask) and task.is_rest
-    with reading(task.setting.epoch, task.setting.shuffled_for, is_rest=is_rest) as context:
-        yield from task.batches(node, context, process, present)
+class _OpenStream(NamedTuple):
+    batches: Batches
+    #: Where it stands, once it has given a batch of a `StreamTask`.
+    position: Position | None = None
+
+
+class _Reading(NamedTuple):
+    """What a process has open."""
+
+    setting: Setting
+    context: Context
+    streams: dict[int, _OpenStream]
+    cleanup: ExitStack
+
+    @classmethod
+    def begin(cls, setting: Setting) -> _Reading:
+        cleanup, streams = ExitStack(), dict[int, _OpenStream]()
+        context = cleanup.enter_context(reading(setting.epoch, setting.shuffled_for))
+        cleanup.callback(streams.clear)
+        # Its own budget, since only the last of its tasks knows how to judge that.
+        return cls(setting, replace(context, error_budget=ErrorBudget()), streams, cleanup)
+
+
+class Worker:
+    """Does one process's part of each task: of P processes, number p has the streams p, p + P, p + 2P and so on.
+
+    The rank takes one item from each process in turn. So where a process has nothing for its turn, it gives None.
+    After a task that was paused, the next goes on with those streams that still stand where it needs them.
+    """
+
+    def __init__(self, node: Node, present: Present) -> None:
+        self._node, self._present = node, present
+        self._paused: _Reading | None = None
+
+    @closed_at_exit
+    def read(
+        self, task: Task, process: int, must_pause: Callable[[], bool]
+    ) -> Iterator[tuple[WorkerReport, list[Row]] | None]:
+        if self._paused and (self._paused.setting != task.setting or not isinstance(task, StreamTask)):
+            self.close()
+        _, context, streams, cleanup = current = self._paused or _Reading.begin(task.setting)
+        self._paused = None
+        try:
+            self._open(task, process, context, streams)
+            turns = _turns(task, process)
+            while streams:
+                if must_pause():
+                    self._paused = current
+                    return
+                number, item = next(turns), None
+                if number in streams:
+                    item = next(streams[number].batches, None)
+                    if item is None or item[0].final:
+                        del streams[number]
+                    else:
+                        streams[number] = _OpenStream(streams[number].batches, item[0].position)
+                if item or streams:
+                    yield item
+            # What is left of a share may be too little to judge an error rate by.
+            context.error_budget.finish(judge=not (isinstance(task, StreamTask) and task.is_rest))
+        finally:
+            if self._paused is not current:
+                cleanup.close()
+
+    def _open(self, task: Task, process: int, context: Context, streams: dict[int, _OpenStream]) -> None:
+        mine = range(process, task.setting.topology.num_workers, task.setting.processes)
+        context = context.shared_by(len(mine))
+        for number in mine:
+            wanted = task.positions[number] if isinstance(task, StreamTask) else None
+            if wanted is None or number not in streams or streams[number].position != wanted:
+                streams[number] = _OpenStream(task.batches(self._node, context, number, self._present))
+
+    def close(self) -> None:
+        """Let go of the streams of a paused task."""
+        if self._paused:
+            self._paused.cleanup.close()
+        self._paused = None
+
+
+def _turns(task: Task, process: int) -> Iterator[int]:
+    """The stream that a process serves at each of its turns, or a number that is no stream's."""
+    processes, streams = task.setting.processes, task.setting.topology.num_workers
+    turn, to_pass = 0, Counter[int]()
+    if isinstance(task, StreamTask):
+        turn = task.turn - task.turn % processes  # the rank always begins with process 0
+        to_pass = Counter(dict(enumerate(task.held))) + Counter(range(turn, task.turn))
+    while True:
+        to_pass[turn + process] -= 1
+        yield turn + process if to_pass[turn + process] < 0 else -1
+        turn = turn + processes if turn + processes < streams else 0
 
 
 class Delivery(NamedTuple):
@@ -158,7 +256,10 @@ class Workers(Protocol):
     """The processes that read for one rank. They do one task at a time."""
 
     def run(self, node: Node, task: Task) -> Generator[Delivery, None, None]:
-        """Every worker's `read_task`, with the rows collated, taken from the workers in turn."""
+        """The batches that `Worker.read` gives in each process, collated, and taken from the processes in turn."""
+
+    def pause(self) -> None:
+        """Make the running task end after the batches that are under way, and keep its streams open."""
 
     def rest(self) -> None:
         """Say that the pass is over, so that workers which are not persistent can end."""

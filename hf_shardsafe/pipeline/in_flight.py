@@ -92,4 +92,7 @@ def note_other_rows(context: Context, step: str, repeated: int) -> None:
 
 
 def found_unrepeatable(context: Context) -> bool:
-    return bool(_findings(context))
+    """Whether rows have come out otherwise since this was last asked."""
+    found = bool(findings := _findings(context))
+    findings.clear()
+    return found

@@ -8,12 +8,13 @@ import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, zip_longest
 
 from hf_shardsafe.distributed.store import JobStore
 from hf_shardsafe.hf.dataset.streaming import spec_of
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
-from hf_shardsafe.loading.task import Delivery, PaddingTask, read_task
+from hf_shardsafe.loading.fixed_epochs import FixedEpochs
+from hf_shardsafe.loading.task import Delivery, PaddingTask, Worker
 from hf_shardsafe.loading.workload import Channel
 from support.shards import flat, through_json
 
@@ -64,21 +65,34 @@ class Padding(list):
 
 
 class WorkersInTurn:
-    """A batch is the list of its rows' numbers."""
+    """A batch is the list of its rows' numbers. As in torch, each of several workers is two items ahead."""
+
+    def __init__(self):
+        self._workers, self._is_paused = {}, False
 
     def run(self, node, task):
-        workers = deque(read_task(node, task, process, iter) for process in range(task.setting.topology.num_workers))
-        while workers:
-            if item := next(workers[0], None):
+        self._is_paused, count = False, task.setting.processes
+        workers = [self._workers.setdefault((node, process), Worker(node, iter)) for process in range(count)]
+        running = [worker.read(task, process, lambda: self._is_paused) for process, worker in enumerate(workers)]
+        queues = deque((items, deque(islice(items, 2 * (count > 1)))) for items in running)
+        while queues:
+            items, ahead = queues[0]
+            ahead.extend(islice(items, 1))
+            if not ahead:
+                queues.popleft()
+                continue
+            queues.rotate(-1)
+            if item := ahead.popleft():
                 report, rows = item
-                workers.rotate(-1)
                 batch = flat(_numbers(row["cls"]) for row in rows)
                 yield Delivery(report, Padding(batch) if isinstance(task, PaddingTask) else batch)
-            else:
-                workers.popleft()
+
+    def pause(self):
+        self._is_paused = True
 
     def rest(self):
-        pass
+        while self._workers:
+            self._workers.popitem()[1].close()
 
 
 def _numbers(value):
@@ -117,29 +131,50 @@ class Run:
         return flat(batch for batch in flat(self.batches) if not isinstance(batch, Padding))
 
     @property
+    def sequence(self):
+        """The batches that are not padding, step by step in the order of the ranks."""
+        in_order = flat(zip_longest(*self.batches))
+        return [batch for batch in in_order if batch is not None and not isinstance(batch, Padding)]
+
+    @property
     def steps(self):
         return [len(batches) for batches in self.batches]
 
 
-def simulate(dataset, ranks, workers=1, batch_size=4, state=None, steps=None, *, group=True, drop_last=False, epoch=0):
+def simulate(
+    dataset,
+    ranks,
+    workers=1,
+    batch_size=4,
+    state=None,
+    steps=None,
+    *,
+    group=True,
+    drop_last=False,
+    epoch=0,
+    num_streams=None,
+    steps_per_epoch=None,
+):
     """`dataset` may be a function of the rank, for one that is split already. `steps` may be a list, for each rank."""
     run, before_leaving = Run(), threading.Barrier(ranks)
 
     def rank_main(rank):
         spec = spec_of(dataset(rank), "") if callable(dataset) else spec_of(dataset, "").split_again(rank, ranks)
         channel = Channel(JobStore(run.store, "job", True), 10, ranks, lambda: None) if group and ranks > 1 else None
-        options = LoaderOptions(workers, batch_size, drop_last, global_order=False)
+        options = LoaderOptions(workers, batch_size, drop_last, global_order=False, num_streams=num_streams)
+        spec = spec.alike_on_any_cluster() if num_streams else spec
         epochs = Epochs(FixedAssignment(spec, channel), WorkersInTurn(), options, epoch)
+        outer = FixedEpochs(epochs, steps_per_epoch, epoch) if steps_per_epoch else epochs
         if state:
-            epochs.load_state_dict(state)
-        running = epochs.batches()
+            outer.load_state_dict(state)
+        running = outer.batches(notice_replays=True, evaluating=False)
         limit = steps[rank] if isinstance(steps, list) else steps
         taken = list(islice(running, 5000 if limit is None else limit))
         assert len(taken) < 5000
         if not isinstance(steps, list):
             before_leaving.wait(20)
         running.close()
-        return taken, through_json(epochs.state_dict(epochs.progress))
+        return taken, through_json(epochs.state_dict(outer.bookmark().progress))
 
     def guarded(rank):
         try:

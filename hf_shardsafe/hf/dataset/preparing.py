@@ -41,7 +41,7 @@ def learn_counts_and_sizes(node: Node, *, share_scan: bool) -> None:
             source.prepare(session, _shared_work(source) if share_scan else None)
 
 
-def with_landmarks(node: Node, as_read: Node) -> Node:
+def with_landmarks(node: Node, as_read: Node, *, even_alone: bool = False) -> Node:
     """In a process group, one rank reads each `take` of uncounted rows, so that the others can seek to their parts.
 
     `as_read` is the same pipeline with its cuts counted past gaps, which decides where the rows lie.
@@ -51,7 +51,7 @@ def with_landmarks(node: Node, as_read: Node) -> Node:
     def marked(step: Node) -> Node:
         if not isinstance(step, RowSlice):
             return step.with_inputs(*map(marked, step.inputs))
-        if not (_is_worth_finding(step) and _shared_work(step)):
+        if not (_is_worth_finding(step) and (even_alone or _shared_work(step))):
             return step  # what lies below it has a lone reader
         searched = counterparts[step]
         return replace(step, found=found_by_one_rank(Landmarks, partial(_landmarks, searched), searched))

@@ -27,6 +27,7 @@ from hf_shardsafe.pipeline.indexed import by_index, is_counted
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node, ShuffleOptions
 from hf_shardsafe.pipeline.rank_split import split_below_maps
+from hf_shardsafe.pipeline.slice.rules import selecting_seeds
 from hf_shardsafe.pipeline.source import shard_count
 from hf_shardsafe.plan.schedule import Remainder, quota
 from hf_shardsafe.storage.session import Session
@@ -89,6 +90,16 @@ class DatasetSpec:
 
     def with_seeds(self, seeds: Sequence[int]) -> DatasetSpec:
         return replace(self, node=self.node.with_seeds(seeds))
+
+    def fixed_seeds(self) -> list[int]:
+        """The seeds, with 0 for each that was left open. Those that decide what a `take` selects stay."""
+        must_stay = bool(selecting_seeds(self.node))
+        return [shuffle.seed if shuffle.seed_is_explicit or must_stay else 0 for shuffle in self.node.shuffles()]
+
+    def alike_on_any_cluster(self) -> DatasetSpec:
+        """For `num_streams`: the spec with what a lone process and the ranks of a job would each do differently."""
+        node = self.node.with_seeds(self.fixed_seeds())
+        return replace(self, node=preparing.with_landmarks(node, counted_past_gaps(node), even_alone=True))
 
     def bound(self) -> DatasetSpec:
         """The spec with its pending split as a step of the pipeline, so that a next step counts one rank's rows."""
