@@ -16,6 +16,7 @@ except ImportError as error:
 
 from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.distributed.job import checked_split
+from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import any_stream, spec_of
 from hf_shardsafe.hf.stock_tree import share_epoch
@@ -104,8 +105,8 @@ class DataLoader(data.DataLoader[Any]):
 
             keep_through_prepare(DataLoader)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_running": type(None)}
+    def __getstate__(self) -> object:
+        return with_functions({**self.__dict__, "_running": type(None)})
 
     @property
     def _is_accelerate_prepared(self) -> bool:
