@@ -15,6 +15,7 @@ KINDS = {
     "counted": (False, {}),
     "filtered": (True, {}),
     "global order": (False, {"global_order": True}),
+    "streams, filtered": (True, {"num_streams": 2}),
     "steps_per_epoch": (False, {"steps_per_epoch": 4}),
     "steps_per_epoch, filtered": (True, {"steps_per_epoch": 4}),
 }

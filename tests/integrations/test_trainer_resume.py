@@ -157,6 +157,16 @@ def test_loader_options_reach_the_loader(uncounted, tmp_path):
     assert train(uncounted, tmp_path, tmp_path / "checkpoint-7", **options).model.batches == whole[7:]
 
 
+def test_num_streams_through_the_mixin_resumes_the_same_batches(uncounted, tmp_path):
+    class InStreams(Seeking):
+        loader_options = {"num_streams": 3}  # noqa: RUF012
+
+    options = {"trainer_class": InStreams, "max_steps": 9, "accumulation": 2}
+    whole = train(uncounted, tmp_path, save_steps=4, **options).model.batches
+    assert whole != train(uncounted, tmp_path, max_steps=9, accumulation=2).model.batches
+    assert train(uncounted, tmp_path, tmp_path / "checkpoint-4", **options).model.batches == whole[8:]
+
+
 def test_an_epoch_that_a_callback_ends_goes_on_in_the_next(counted, tmp_path):
     class Short(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
