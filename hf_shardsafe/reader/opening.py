@@ -156,11 +156,6 @@ class Sample:
         )
 
 
-def _fetch_later(shard: Shard, storage: StorageConfig, start: int, stop: int) -> bytes:
-    with Session() as session:
-        return fetch_range(session, shard, storage, start, stop)
-
-
 def _look(
     session: Session, storage: StorageConfig, shard: Shard, shard_format: Format, parsing: ParseOptions, fewest: int
 ) -> Sample:
@@ -170,7 +165,7 @@ def _look(
         if size <= _LARGE_MEMBER_BYTES:
             return None
         can_seek = not sample.compressed and raw.size is not None and not storage.metadata_of(shard).ignores_range
-        return Deferred(offset, size, partial(_fetch_later, shard, storage)) if can_seek else None
+        return Deferred(offset, size, partial(fetch_range, session, shard, storage)) if can_seek else None
 
     parsing = replace(parsing, defer_payload=defer, sizes=True)
     with shard_format.opened(raw) as file:
