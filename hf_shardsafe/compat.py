@@ -61,8 +61,10 @@ cast_array = _find("table", "cast_array_to_feature")
 ParquetConfig = _find("packaged_modules.parquet.parquet", "ParquetConfig")
 JsonConfig = _find("packaged_modules.json.json", "JsonConfig")
 _StockJson = _find("packaged_modules.json.json", "Json")
+_json_module = importlib.import_module(_StockJson.__module__)
 #: The features of a log that the stock builder converts, in the versions that do.
-AGENT_TRACES = getattr(importlib.import_module(_StockJson.__module__), "AGENT_TRACES_FEATURES", object())
+AGENT_TRACES = getattr(_json_module, "AGENT_TRACES_FEATURES", object())
+marks_agent_traces = getattr(_json_module, "has_agent_traces_markers", lambda features: False)
 #: The names of files that describe a dataset, and that patterns pass over.
 NOT_DATA = _find("data_files", "FILES_TO_IGNORE")
 _Key = getattr(datasets.builder, "Key", None)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, timezone
 from functools import partial
+from itertools import chain, repeat
+from operator import or_
 from typing import Any
 
 import datasets
@@ -20,7 +22,7 @@ from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.members import json_decoder
 from hf_shardsafe.decode.named_values import DecodeNamedValues
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import Record
+from hf_shardsafe.formats.base import AlikeRecords, Record
 from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.limits import Limits
 
@@ -79,6 +81,23 @@ class DecodeJson(DecodeNamedValues):
             return row
 
         return values
+
+    def values_at_once(self, batch: AlikeRecords) -> list[Row] | None:
+        rows: list[Row] = list(map(orjson.loads, batch.columns[0]))
+        if set(map(type, rows)) != {dict}:
+            return None
+        # orjson gives all rows the same objects as keys, so those of the first row are the quickest to compare with.
+        columns, keys = list(self.features), list(rows[0])
+        if keys != columns or list(chain.from_iterable(rows)) != keys * len(rows):
+            rows = list(map(or_, repeat(dict.fromkeys(columns)), rows))
+            if max(map(len, rows)) > len(columns):
+                if self.selection != "chosen":
+                    return None
+                rows = [{column: row[column] for column in columns} for row in rows]
+        return rows
+
+    def changes_any(self, finish: Convert, values: Iterator[Any]) -> bool:
+        return finish is not _as_float or int in set(map(type, values))
 
     def _unusual(self, record: Record) -> Row:
         try:

@@ -248,20 +248,23 @@ class Format(ABC):
             yield InflatedFile(file, codec) if codec else file
 
     def foreign_start(self, file: File) -> str | None:
-        """The cause and the fix, if the file is something that is often mistaken for a shard, such as a web page."""
-        head = file.read(0, HEAD_BYTES)
-        if not head:
-            return "the file is empty (0 bytes). Download or write it again, or leave it out."
-        if head.startswith(b"version https://git-lfs"):
-            return "this is a Git LFS pointer, not the data. Run `git lfs pull`, or load the repo by its Hub id."
-        if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
-            return (
-                f"this is an HTML or XML page, not a {self.name} file: a download saved a sign-in or error page. "
-                "Fetch it again with the right credentials."
-            )
-        if head.startswith(b"PK\3\4"):
-            return f"this is a zip archive, not a {self.name} file. Extract it, or use a zip://*::URL pattern."
-        return None
+        return foreign_start(self.name, file.read(0, HEAD_BYTES))
+
+
+def foreign_start(format_name: str, head: bytes) -> str | None:
+    """The cause and the fix, if a file begins as something that is often mistaken for a shard, such as a web page."""
+    if not head:
+        return "the file is empty (0 bytes). Download or write it again, or leave it out."
+    if head.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the data. Run `git lfs pull`, or load the repo by its Hub id."
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        return (
+            f"this is an HTML or XML page, not a {format_name} file: a download saved a sign-in or error page. "
+            "Fetch it again with the right credentials."
+        )
+    if head.startswith(b"PK\3\4"):
+        return f"this is a zip archive, not a {format_name} file. Extract it, or use a zip://*::URL pattern."
+    return None
 
 
 def wrong_start(format_name: str, damage: str, head: bytes) -> str:

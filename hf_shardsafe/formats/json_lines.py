@@ -6,19 +6,19 @@ import io
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE
 from collections.abc import Iterator
-from itertools import accumulate, repeat
+from itertools import accumulate, compress
 
 from hf_shardsafe.errors import ShardError, warn
 from hf_shardsafe.formats.base import (
     FAR,
     FIRST_CHUNK_BYTES,
     HEAD_BYTES,
+    AlikeRecords,
     Batch,
     CorruptRecord,
     Format,
     ParseOptions,
     Record,
-    as_records,
     no_field,
     overrun,
 )
@@ -30,7 +30,7 @@ FIELDS = ("line",)
 
 _SEARCH_STEP_BYTES = 1 << 13  # short, since a remote search fetches all that it asks for
 _COUNTED_BYTES = 1 << 20
-_LONGEST_CHUNK_BYTES = 1 << 18  # lines are parsed while they are still in the processor's cache
+_LONGEST_CHUNK_BYTES = 3 << 16  # lines are parsed while they are still in the processor's cache
 
 
 class JsonLines(Format):
@@ -112,10 +112,11 @@ def _records(lines: list[bytes], offset: int, file: File) -> tuple[Batch, int]:
     offsets = list(accumulate(map(len, lines), initial=offset))
     if not offset and lines[0].startswith(BOM_UTF8):
         lines[0] = b" " * len(BOM_UTF8) + lines[0][len(BOM_UTF8) :]
-    batch = list(as_records(zip(repeat(""), repeat(FIELDS), zip(lines), offsets, repeat(file.shard))))
+    end = offsets.pop()
     if any(map(bytes.isspace, lines)):
-        batch = [record for record in batch if not record.payloads[0].isspace()]
-    return batch, offsets[-1]
+        kept = [not line.isspace() for line in lines]
+        lines, offsets = list(compress(lines, kept)), list(compress(offsets, kept))
+    return AlikeRecords([""] * len(lines), FIELDS, [lines], offsets, file.shard), end
 
 
 def _deferred_if_long(record: Record, parsing: ParseOptions, chunk: int) -> Record:

@@ -23,6 +23,8 @@ from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.sizes import spill_notice
 
 _NUMBERS = frozenset({int, float, bool})
+#: The large payloads of records that are read as values, as those of Parquet are.
+_OTHER_THAN_BYTES = frozenset({str, list, dict, np.ndarray})
 _ITEMS_SAMPLED = 16
 _POINTER_BYTES = 8
 _SCALAR_BYTES = 28
@@ -122,6 +124,11 @@ class _SpilledRecord(NamedTuple):
     spill: Spill
 
 
+class _SpilledValues(NamedTuple):
+    record: Record
+    pickled: Deferred
+
+
 def held_within(context: Context, limits: Limits, room: int, rows: Iterable[Element]) -> list[Element]:
     """A shuffle's window of rows. Those past `room` bytes wait in a temporary file: pass each to `brought_back`."""
     warnings = context.session.once("shuffle warnings", Once)
@@ -152,6 +159,9 @@ def _pickled(value: object) -> bytes:
 
 
 def _spilled(row: Element, spill: Spill) -> Element:
+    if type(row) is Record and not _OTHER_THAN_BYTES.isdisjoint(map(type, row.payloads)):
+        values = spill.put(pickle.dumps(row.payloads, pickle.HIGHEST_PROTOCOL))
+        return _SpilledValues(row._replace(payloads=()), values) if isinstance(values, Deferred) else row
     if type(row) is Record:
         return _SpilledRecord(row._replace(payloads=list(map(spill.put, row.payloads))), spill)
     if not isinstance(row, dict):
@@ -173,6 +183,8 @@ def brought_back(row: Element) -> Element:
     """The row that an item of `held_within` stands for."""
     if type(row) is _SpilledRow:  # this process pickled it, into a file that has no name
         return traced(pickle.loads(row.pickled.read()), row.origin)
+    if type(row) is _SpilledValues:
+        return row.record._replace(payloads=pickle.loads(row.pickled.read()))
     if type(row) is _SpilledRecord:
         return row.record._replace(payloads=list(map(row.spill.take, row.record.payloads)))
     return row

@@ -30,7 +30,8 @@ class Origin(NamedTuple):
         if not self.shard.url:
             return ""
         key = f"record '{self.key[:200]}', " if self.key else ""
-        place = printable(f"{redact(self.shard.url)}, {key}offset {self.offset}")
+        unit = "row" if self.shard.name.endswith(".parquet") else "offset"
+        place = printable(f"{redact(self.shard.url)}, {key}{unit} {self.offset}")
         return place if self.part is None else f"the batch that begins at {place}"
 
 

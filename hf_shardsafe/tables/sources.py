@@ -49,7 +49,9 @@ def leaves(spec: DatasetSpec, user: str) -> list[Leaf]:
     found = []
     for node, decode in _with_decoders(spec.node, None):
         if not isinstance(node, ShardFiles) or not isinstance(decode, DecodeTar):
-            raise ShardSafeError(f"{user} needs the records of tar shards. TFRecords and token blocks have no keys.")
+            raise ShardSafeError(
+                f"{user} needs the records of tar shards. Other records and token blocks have no keys."
+            )
         found.append(Leaf(node, ShardSet(node.catalog, SmallFields(decode), may_scan=spec.share_scan)))
     return found
 

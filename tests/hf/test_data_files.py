@@ -125,6 +125,18 @@ def test_features_and_columns_select_and_convert(kind, files):
         list(load(files, kind, features=datasets.Features({"text": datasets.Value("int8")})).skip(0))
 
 
+@pytest.mark.parametrize("format_name", [None, "numpy", "torch"])
+def test_lists_of_numbers_are_as_in_stock(kind, tmp_path, format_name):
+    rows = [{"ids": list(range(length)), "weights": [0.5] * 20, "grid": [[1, 2], [3, 4]]} for length in (40, 1, 25)]
+    path = write_rows(tmp_path / f"rows.{SUFFIXES[kind]}", rows)
+    ours, stock = load(path, kind).with_format(format_name), stock_rows(kind, path).with_format(format_name)
+    assert repr(list(ours)) == repr(list(stock))
+    assert list(load(path, kind).filter(lambda row: type(row["ids"]) is list)) == rows
+    assert next(ours.with_format("arrow").iter(3)).to_pylist() == rows
+    as_floats = load(path, kind).cast_column("ids", datasets.Sequence(datasets.Value("float64")))
+    assert repr(list(as_floats)[1]["ids"]) == "[0.0]"
+
+
 def test_fields_that_are_null_at_first_or_come_late(kind, tmp_path):
     write_rows(tmp_path / f"0.{SUFFIXES[kind]}", [{"cls": 0, "note": None, "early": 1}])
     write_rows(tmp_path / f"1.{SUFFIXES[kind]}", [{"cls": 0.75, "note": "seen", "late": [1]}])

@@ -34,6 +34,12 @@ def test_rows_and_features_are_as_in_stock(tmp_path):
     assert ours.features == (stock.features or load(path, "json", streaming=False).features)
 
 
+def test_flat_rows_are_as_in_stock_whatever_the_order_of_their_keys(tmp_path):
+    rows = [{"a": 1, "b": "2020-01-02", "c": [0.5]}, {"c": [1], "b": "2021-01-02 03:04:05", "a": 0.5}] * 3
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    assert repr(list(load(path, "json"))) == repr(list(stock_rows("json", path)))
+
+
 def test_values_that_only_the_standard_library_reads_and_mixed_types(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text('{"x": NaN, "y": 1}\n{"x": -Infinity, "y": "one\\ud83d"}\n')
     first, second = load(path, "json")
@@ -91,7 +97,7 @@ def test_any_cut_and_any_chunk_give_each_line_once(pieces, chunk, data):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [(b'{"cls": 20, "te', "not JSON"), (b"[1]", "not a JSON object"), (b'{"text": "\xe9"}', "not UTF-8")],
+    [(b'{"cls": 20, "te', "not JSON"), (b'["cls", "text"]', "not a JSON object"), (b'{"text": "\xe9"}', "not UTF-8")],
 )
 @pytest.mark.parametrize("index", ["auto", "off"])
 def test_a_damaged_line_is_named_or_skipped(tmp_path, line, cause, index):

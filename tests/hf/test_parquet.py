@@ -17,6 +17,7 @@ from support.simulation import simulate
 import hf_shardsafe
 from hf_shardsafe import ShardError, ShardSafeError, ShardSafeWarning, compat
 from hf_shardsafe.errors import StorageError
+from hf_shardsafe.formats.deferred import Spill
 from hf_shardsafe.sources.parquet import chunks, footers
 from hf_shardsafe.storage.session import Session
 
@@ -45,11 +46,12 @@ def test_every_kind_of_column_is_as_in_stock(tmp_path):
     features = {
         "image": datasets.Image(),
         "pages": compat.list_of(datasets.Image()),
-        "sound": datasets.Audio(decode=False),
         "label": datasets.ClassLabel(names=["no", "yes"]),
         "grid": datasets.Array2D((2, 2), "int32"),
         **({"extra": compat.Json()} if compat.Json else {}),
     }
+    if not compat.LOWER_CASE_FIELDS:  # datasets 3 cannot store a sound without a library for it
+        features["sound"] = datasets.Audio(decode=False)
     sound = {"bytes": b"RIFF", "path": "a.wav"}
     row = {
         "image": png(1),
@@ -118,8 +120,8 @@ def test_a_damaged_row_group_is_named_or_skipped(tmp_path):
     [
         (lambda data: data[:-20], "truncated"),
         (lambda data: data[:-60] + b"\xff" * 52 + data[-8:], "footer is corrupt"),
-        (lambda data: b"", "not a Parquet file"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "lfs"),
+        (lambda data: b"", "empty"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
 )
 def test_a_file_with_no_sound_footer_is_named_or_skipped(tmp_path, damage, cause):
@@ -211,6 +213,16 @@ def test_memory_stays_within_the_limit(tmp_path, counts):
         peak = max(peak, pa.total_allocated_bytes() - before)
     assert sorted(seen) == list(range(6000))
     assert peak < limit  # the files hold twice that
+
+
+def test_a_window_of_values_that_has_no_room_waits_in_a_file(tmp_path, monkeypatch):
+    written, real = [], Spill._write
+    monkeypatch.setattr(Spill, "_write", lambda spill, data: written.append(len(data)) or real(spill, data))
+    files = write_files(tmp_path, "parquet", [200], text_bytes=10_000)
+    with pytest.warns(ShardSafeWarning, match="waits in a temporary file"):
+        rows = list(load(files, "parquet", limits={"buffer_bytes": 1 << 20}).shuffle(seed=0))
+    assert rows == list(load(files, "parquet").shuffle(seed=0))
+    assert sum(written) > 1_400_000
 
 
 def test_a_look_reads_one_footer_and_ranks_share_the_rest(tmp_path, monkeypatch):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import datasets
 import orjson
+import pyarrow as pa
+import pyarrow.json
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.json_rows import DecodeJson, object_in
 from hf_shardsafe.errors import ShardError, ShardSafeError, printable, redact
-from hf_shardsafe.formats.base import CHUNK_BYTES, Record
+from hf_shardsafe.formats.base import CHUNK_BYTES, AlikeRecords, Batch, Record
 from hf_shardsafe.formats.json_lines import JsonLines
 from hf_shardsafe.hf.builder import base as builder
 from hf_shardsafe.hf.builder.data_files import DataFileConfig, DataFileSelection, LeftToStock, without_stock_options
@@ -84,22 +88,24 @@ class JsonLinesBuilder(builder.ShardBuilder):
         listed_bytes = sum(shard.size or 0 for shards in splits.values() for shard in shards)
         remote_bytes = min(max(listed_bytes // _REMOTE_SAMPLE_PART, _SMALLEST_SAMPLE_BYTES), _STOCK_SAMPLE_BYTES)
         shard = records[0].shard
-        leading = list(self._leading_objects(shard, _STOCK_SAMPLE_BYTES if shard.is_local else remote_bytes))
-        features = leading and compat.features_of_json_lines(b"".join(record.payloads[0] for record in leading))
+        leading = list(self._leading_batches(shard, _STOCK_SAMPLE_BYTES if shard.is_local else remote_bytes))
+        lines = [line for batch in leading for line in cast(AlikeRecords, batch).columns[0]]
+        if features := _plain_features(b"".join(lines)):
+            return features
+        features = compat.features_of_json_lines(b"".join(line for line in lines if self._is_object(line)))
         if features is compat.AGENT_TRACES:
             raise LeftToStock("datasets makes one row of each file of these agent traces")
-        return features or self.resolver.decode.infer([*leading, *records])
+        return features or self.resolver.decode.infer(chain(*leading, records))
 
-    def _leading_objects(self, shard: Shard, size: int) -> Iterator[Record]:
-        """The sound records that begin within a file's first bytes. Whoever reads the others reports them."""
+    def _leading_batches(self, shard: Shard, size: int) -> Iterator[Batch]:
+        """The records that begin within a file's first bytes, up to any damage, which is for their reader to report."""
         parsing = replace(self.resolver.parsing, skip=False)
         with Session() as session, self.FORMAT.opened(session.open(shard, self.storage)) as file, suppress(ShardError):
             for batch in self.FORMAT.read(file, 0, None, parsing, min(size // 4, CHUNK_BYTES)):
-                for record in batch:
-                    if record.offset > size:
-                        return
-                    if self._is_object(record.payloads[0]):
-                        yield record
+                if batch[-1].offset > size:
+                    yield batch[: bisect_right(batch, size, key=lambda record: record.offset)]
+                    return
+                yield batch
 
     def _is_object(self, line: bytes) -> bool:
         try:
@@ -108,6 +114,17 @@ class JsonLinesBuilder(builder.ShardBuilder):
             with suppress(ShardError):
                 return bool(object_in(line, self.storage.limits))
             return False
+
+
+def _plain_features(data: bytes) -> datasets.Features | None:
+    """A fast path for lines whose features `datasets` simply takes from Arrow: sound ones with no nested objects."""
+    try:
+        schema = pyarrow.json.read_json(pa.BufferReader(data), pyarrow.json.ReadOptions(False, len(data) + 1)).schema
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
+    features = datasets.Features.from_arrow_schema(schema)
+    has_objects = any("struct<" in str(kind) for kind in schema.types)
+    return None if has_objects or compat.marks_agent_traces(features) else features
 
 
 def refuse_documents(storage: StorageConfig, shards: Sequence[Shard]) -> None:

@@ -12,7 +12,7 @@ import datasets
 
 from hf_shardsafe import compat
 from hf_shardsafe.decode.base import Decode
-from hf_shardsafe.decode.parquet_rows import CastColumns, DecodeParquet
+from hf_shardsafe.decode.parquet_rows import ColumnValues, DecodeParquet
 from hf_shardsafe.errors import ShardError, ShardSafeError, printable, warn
 from hf_shardsafe.hf.builder import streaming
 from hf_shardsafe.hf.builder.data_files import DataFileConfig, DataFileSelection, without_stock_options
@@ -43,7 +43,7 @@ class Parquet(streaming.StreamingBuilder):
     def __init__(self, cache_dir: str | None = None, **options: Any) -> None:
         super().__init__(cache_dir, **without_stock_options(options, compat.ParquetConfig, ParquetConfig))
         self._firsts: dict[tuple[Shard, ...], Footer | None] = {}
-        self._cast = CastColumns(datasets.Features(), declared=False)
+        self._values = ColumnValues(datasets.Features(), declared=False)
 
     def selection(self) -> ChoosesShards:
         return DataFileSelection(PARQUET_NAMES, self._lister)
@@ -72,7 +72,7 @@ class Parquet(streaming.StreamingBuilder):
                 raise ShardSafeError(printable(f"columns= names {missing}, but the columns are {list(features)}."))
             features = datasets.Features({name: features[name] for name in features if name in columns})
         card_differs = bool(card) and card != inferred
-        self._cast = CastColumns(features, declared=bool(given) or card_differs)
+        self._values = ColumnValues(features, declared=bool(given) or card_differs)
         decode = DecodeParquet(features=features, stored=features, **self.decoder_settings())
         if given or columns is not None:
             return replace(decode, selection="chosen")
@@ -91,7 +91,7 @@ class Parquet(streaming.StreamingBuilder):
         condition = None if filters is None else Condition.of(filters)
         if condition and first:
             condition.columns(first)  # so that a wrong name is refused at once
-        options = ReadOptions(self._cast, decode.wanted(), condition, decode.skips)
+        options = ReadOptions(self._values, decode.wanted(), condition, decode.skips)
         footers, stale = Footers(shards, self.storage, decode.skips), []
         for number, entry in published.items():
             if entry.fits(shards[number]):

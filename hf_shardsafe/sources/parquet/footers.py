@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_shardsafe.errors import FETCH_AGAIN, ShardError
-from hf_shardsafe.formats.base import HEAD_BYTES, wrong_start
+from hf_shardsafe.formats.base import HEAD_BYTES, foreign_start, wrong_start
 from hf_shardsafe.formats.parquet_pages import offset_indexes
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.index.sharing import SharedScan, shared_counts
@@ -129,7 +129,7 @@ def _why_no_footer(head: bytes) -> str:
         return f"the file is truncated: it has no footer, without which no row can be read. {FETCH_AGAIN}"
     if head.startswith(b"PARE"):
         return "the file is encrypted. Write it again without encryption."
-    return wrong_start("Parquet", "both of its ends are damaged", head)
+    return foreign_start("Parquet", head) or wrong_start("Parquet", "both of its ends are damaged", head)
 
 
 class _Recent:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from hf_shardsafe.errors import ShardError, StaleIndexError, printable, redact
+from hf_shardsafe.formats.base import BatchedRecords
 from hf_shardsafe.index.discovery import Level
 from hf_shardsafe.index.sharing import SharedScan
 from hf_shardsafe.limits import Limits
@@ -112,13 +114,13 @@ class ParquetFiles(CountedSource):
     def read_spans(self, context: Context, spans: Iterable[ShardSpan]) -> Iterator[Element]:
         if not self.is_remote:
             batches = chain.from_iterable(self._read_span(context, span) for span in spans)
-            return chain.from_iterable(timed_reading(batches))
+            return BatchedRecords.of(timed_reading(batches))
         ahead = 0 if context.lane_records or context.expected_bytes is not None else 1
         below = context.shared_by(ahead + 1)
         opened = (primed(context.session, self._read_span(below, span)) for span in spans)
-        return chain.from_iterable(timed_reading(in_turn(opened, ahead)))
+        return BatchedRecords.of(timed_reading(in_turn(opened, ahead)))
 
-    def _read_span(self, context: Context, span: ShardSpan) -> Iterator[Iterable[Element]]:
+    def _read_span(self, context: Context, span: ShardSpan) -> Iterator[Any]:
         try:
             footer = self.footers.footer(context.session, span.number)
         except ShardError as error:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_shardsafe.errors import FETCH_AGAIN, SchemaError, ShardError, is_machine_fault, printable, redact
-from hf_shardsafe.formats.base import CorruptRecord, as_records
+from hf_shardsafe.formats.base import AlikeRecords, CorruptRecord, Record
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.parquet.chunks import ChunkFile, Extent, Fetcher, GroupRead, chunks_of
@@ -23,7 +23,7 @@ from hf_shardsafe.sources.parquet.footers import Footer
 from hf_shardsafe.storage.shard import StorageConfig
 
 _BUFFER_BYTES = 64 << 10
-_BATCH_BYTES = 512 << 10
+_BATCH_BYTES = 3 << 19
 _FIRST_BATCH_ROWS = 16
 _MOST_BATCH_ROWS = 4096
 #: A number of 4 bytes in a list takes ten times that as an object of Python's.
@@ -37,8 +37,8 @@ _UNREADABLE = (pa.ArrowException, OSError, ValueError, OverflowError)
 
 @dataclass(frozen=True)
 class ReadOptions:
-    #: Gives a column, by its name, the type of its feature. Raises SchemaError if it cannot.
-    cast: Callable[[str, pa.Array], pa.Array]
+    #: Gives the values of a column, by its name. Raises SchemaError if they do not fit its feature.
+    values: Callable[[str, pa.Array], Sequence[Any]]
     #: Which columns to read, if not all.
     wanted: Callable[[str], bool] | None = None
     condition: Condition | None = None
@@ -97,7 +97,7 @@ class SpanReader:
             yield repeat(LEFT_OUT, stop - row)
             return
         if not self._leaves:
-            yield self._records(repeat((), stop - row), row)
+            yield self._empty_records(range(row, stop))
             return
         try:
             for batch in self._within_room(read, self._batches(read, extents)):
@@ -164,24 +164,21 @@ class SpanReader:
             raise failure
 
     def _elements(self, batch: pa.RecordBatch, first: int) -> Iterable[Element]:
+        numbers = range(first, first + len(batch))
         if (condition := self._options.condition) is None:
-            return self._records(self._values(batch), first)
+            return self._records(batch, list(numbers))
         matches = condition.matches(batch)
-        kept = batch.filter(pa.array(matches, pa.bool_()))
-        numbers = (number for number, is_match in enumerate(matches, first) if is_match)
-        records = as_records(
-            zip(repeat(""), repeat(self._names), self._values(kept), numbers, repeat(self._footer.shard))
-        )
+        records = iter(self._records(batch.filter(pa.array(matches, pa.bool_())), list(compress(numbers, matches))))
         return [next(records) if is_match else LEFT_OUT for is_match in matches]
 
-    def _values(self, batch: pa.RecordBatch) -> Iterable[tuple[Any, ...]]:
+    def _records(self, batch: pa.RecordBatch, numbers: list[int]) -> Iterable[Element]:
         if not self._names:
-            return repeat((), len(batch))
-        return zip(*[self._options.cast(name, batch[name]).to_pylist() for name in self._names], strict=True)
+            return self._empty_records(numbers)
+        columns = [self._options.values(name, batch[name]) for name in self._names]
+        return AlikeRecords([""] * len(numbers), self._names, columns, numbers, self._footer.shard)
 
-    def _records(self, values: Iterable[tuple[Any, ...]], first: int) -> Iterable[Element]:
-        numbers = range(first, self._footer.rows)
-        return as_records(zip(repeat(""), repeat(self._names), values, numbers, repeat(self._footer.shard)))
+    def _empty_records(self, numbers: Iterable[int]) -> Iterator[Record]:
+        return (Record("", (), (), number, self._footer.shard) for number in numbers)
 
 
 def _serialized(batch: pa.RecordBatch) -> pa.Buffer:
