@@ -27,7 +27,7 @@ COLLATE = "collate"
 #: Timing a call that takes this long adds about 1% to it.
 _WORTH_TIMING_SECONDS = 50e-6
 #: A prime, so that a sample does not fall in step with batches or with the sources of a mix.
-_SAMPLED_PERIOD = 61
+_SAMPLED_PERIOD = 127
 _MOST_CREDIT = 10_000
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import IO, TypeVar
 
 from hf_shardsafe.errors import Once
+from hf_shardsafe.stopwatch import READ, timed
 
 T = TypeVar("T")
 
@@ -46,11 +47,11 @@ class Deferred:
     def __getitem__(self, part: slice) -> bytes:
         """Fetch only a part, such as a header. It is not verified."""
         start, stop, _ = part.indices(self.size)
-        return self.fetch(self.offset + start, self.offset + stop) if start < stop else b""
+        return timed(READ, self.fetch, self.offset + start, self.offset + stop) if start < stop else b""
 
     def read(self) -> bytes:
         """Fetch the payload. Nothing is kept, so each call fetches it again."""
-        data = self.fetch(self.offset, self.offset + self.size)
+        data = timed(READ, self.fetch, self.offset, self.offset + self.size)
         if self.verify:
             self.verify(data)
         return data

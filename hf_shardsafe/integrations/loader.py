@@ -26,6 +26,7 @@ from hf_shardsafe.integrations.workers import TorchWorkers
 from hf_shardsafe.loading.bookmarks import Trail
 from hf_shardsafe.loading.epochs import Epochs, LoaderOptions
 from hf_shardsafe.loading.fixed_epochs import FixedEpochs
+from hf_shardsafe.loading.stats import LoaderStats
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -91,7 +92,8 @@ class DataLoader(data.DataLoader[Any]):
         super().__init__(dataset, *args, **torch_options)
         explicit = None if rank is None or world_size is None else checked_split(rank, world_size)
         self._assignment = RankAssignment(spec, explicit, group)
-        self._workers = TorchWorkers(spec.output_format)
+        self._stats = LoaderStats()
+        self._workers = TorchWorkers(spec.output_format, self._stats)
         # Under these names, Lightning finds the arguments when it makes a loader again in order to predict.
         self.rank, self.world_size, self.group = rank, world_size, group
         self.global_order, self.num_streams, self.steps_per_epoch = global_order, num_streams, steps_per_epoch
@@ -193,6 +195,18 @@ class DataLoader(data.DataLoader[Any]):
         self._stop_running()
         self._epochs.load_state_dict(state_dict)
 
+    def stats(self) -> dict[str, Any]:
+        """This rank's figures since the loader was made, as JSON: what it delivered, and where the time went.
+
+        `waited_seconds` of `elapsed_seconds` is how long the loop waited for batches. `stage_seconds` has the workers'
+        time in reading, decoding, each function and collating. docs/training.md explains all keys.
+
+        Example:
+            >>> stats = loader.stats()
+            >>> slowest = max(stats["stage_seconds"], key=stats["stage_seconds"].get)
+        """
+        return self._stats.summary(self._assignment.latest.node)
+
     def _stop_running(self) -> None:
         if running := self._running():
             running.close()
@@ -208,4 +222,5 @@ class DataLoader(data.DataLoader[Any]):
     def _batches(self) -> Generator[Any, None, None]:
         self._catch_up()
         # A validation that is limited to its first batches means to get the same ones again.
-        yield from self._epochs.batches(notice_replays=torch.is_grad_enabled(), evaluating=is_evaluating())
+        batches = self._epochs.batches(notice_replays=torch.is_grad_enabled(), evaluating=is_evaluating())
+        yield from self._stats.awaited(batches, self._passes)

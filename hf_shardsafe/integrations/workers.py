@@ -17,6 +17,7 @@ from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.integrations.hand_over import HandOver
+from hf_shardsafe.loading.stats import LoaderStats, Work, WorkerMeter, counting_sources
 from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, Worker, WorkerReport
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Row, dump_position, load_position
@@ -33,11 +34,13 @@ _PASSED_ON = (
 _WITH_QUEUES_KEPT: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Sealed:
     """Keeps `pin_memory` from walking through a position, and turning its tuples into lists."""
 
     report: WorkerReport | None
+    #: None from a rank's own process, whose meter is read directly.
+    work: Work | None = None
 
     def pin_memory(self) -> _Sealed:
         return self
@@ -81,9 +84,18 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
     While that file is empty, they pause.
     """
 
-    def __init__(self, node: Node, output_format: OutputFormat, collate: Callable[[list[Row]], object], task: Task):
-        self.node, self._collate, self.worker = node, collate, Worker(node, output_format.rows)
+    def __init__(
+        self,
+        node: Node,
+        output_format: OutputFormat,
+        collate: Callable[[list[Row]], object],
+        task: Task,
+        meter: WorkerMeter,
+    ):
+        self.node, self._collate, self._meter = node, collate, meter
+        self.worker = Worker(counting_sources(node), output_format.rows)
         self._task: Task | None = task
+        self._owner = os.getpid()
         self._task_file: str | None = None
 
     def __getstate__(self) -> object:
@@ -108,16 +120,19 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
         task = self._task
         if self._task_file:
             task = cast("Task | None", load_position(Path(self._task_file).read_text() or "null"))
-        for item in self.worker.read(task, job.worker().id, self._must_pause) if task else ():
-            report, rows = item or (None, [])
-            yield _Sealed(report), self._collate(rows) if rows else None
+        if task is None:
+            return
+        is_child = self._owner != os.getpid()
+        items = self.worker.read(task, job.worker().id, self._must_pause)
+        for report, batch in self._meter.collated(items, self._collate, self.node, task.setting.rank):
+            yield _Sealed(report, self._meter.take() if is_child else None), batch
 
 
 class TorchWorkers:
     """They last for an epoch, or with `persistent_workers`, for all."""
 
-    def __init__(self, output_format: OutputFormat) -> None:
-        self._output_format = output_format
+    def __init__(self, output_format: OutputFormat, stats: LoaderStats) -> None:
+        self._output_format, self._stats = output_format, stats
         #: What a further task can use again. There is no torch loader where this process reads by itself.
         self._running: tuple[WorkerDataset, data.DataLoader[Any] | None] | None = None
 
@@ -135,6 +150,8 @@ class TorchWorkers:
     def run(self, node: Node, task: Task) -> Generator[Delivery, None, None]:
         with closing(self._items(node, task)) as items:
             for sealed, batch in items:
+                if sealed.work:
+                    self._stats.add(sealed.work)
                 if sealed.report:
                     yield Delivery(sealed.report, batch)
 
@@ -142,7 +159,8 @@ class TorchWorkers:
         if self._running and self._running[0].node is node:
             dataset, loader = self._running
         else:
-            dataset, loader = WorkerDataset(node, self._output_format, self._collate, task), None
+            meter = WorkerMeter() if self._options["num_workers"] else self._stats.meter
+            dataset, loader = WorkerDataset(node, self._output_format, self._collate, task, meter), None
             # Rebalancing gives the workers new tasks within an epoch.
             reusable = self._persistent or not isinstance(task, PlannedTask)
             if persistent := reusable and bool(self._options["num_workers"]):

@@ -11,6 +11,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import starmap
+from time import perf_counter
 from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.checkpoint.progress import RankProgress, RankTexts
@@ -161,6 +162,9 @@ class _StoredReport(NamedTuple):
 class StepBarrier:
     """The barrier of pass `number` of the ranks that share `channel`. All must give the same `start`, a description."""
 
+    #: How long this process has spent at all barriers.
+    seconds_waited = 0.0
+
     def __init__(self, channel: Channel, me: RankInfo, number: int, start: str) -> None:
         self._channel, self._me, self._start = channel, me, start
         self._store = channel.store.under("pass", number)
@@ -181,8 +185,11 @@ class StepBarrier:
     # A round.
 
     def exchange(self, report: StepReport, decide: Decide) -> tuple[Verdict, RankProgress | None]:
+        began = perf_counter()
         self.arrive(report, decide)
-        return self.await_verdict(report.step)
+        outcome = self.await_verdict(report.step)
+        StepBarrier.seconds_waited += perf_counter() - began
+        return outcome
 
     def arrive(self, report: StepReport, decide: Decide) -> None:
         if not self._round:
@@ -261,7 +268,8 @@ class StepBarrier:
         if (text := self._store.settled(name, seconds)) is None:
             missing = sorted(set(range(self._me.world_size)) - self._reports(step).keys())
             raise JobError(
-                f"Rank(s) {missing[:8]} did not ask for their next batch within {self._channel.seconds:g} s. "
+                f"Rank(s) {missing[:8]} did not ask for their next batch within {self._channel.seconds:g} s, or are "
+                "still making it, in which case their log names the stage and the shard. "
                 "Iterate the loader on every rank, or raise limits={'wait_seconds': ...}."
             )
         return Verdict(**json.loads(text))
