@@ -4,6 +4,7 @@ import time
 
 import data
 import peers
+import spdl_loop
 import torch
 from measure import drain, race, report, require_same
 
@@ -36,7 +37,7 @@ def run(root):
         "stock datasets": lambda: loader(peers.stock(files, True)),
         "webdataset": lambda: loader(peers.web(files, True)),
         "Energon": lambda: peers.nvidia(files, True, 2, digest, BATCH),
-        "SPDL": lambda: loader(peers.InWorkers(lambda some: peers.meta(some, peers.DECODED), files)),
+        "SPDL": lambda: loader(peers.InWorkers(lambda some: spdl_loop.read(some, peers.DECODED), files)),
         "Pillow alone, from memory": lambda: loader(peers.InWorkers(alone, images)),
     }
 

@@ -3,17 +3,15 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import datasets
-import orjson
-import spdl.io
 import torch
 import webdataset
 from megatron import energon
 from PIL import Image
+from spdl_loop import ENCODED
 
 import hf_shardsafe
 
@@ -24,7 +22,6 @@ def pixels(data: bytes) -> Image.Image:
     return image
 
 
-ENCODED = {"cls": int, "json": orjson.loads, "txt": bytes.decode, "jpg": bytes}
 DECODED = {**ENCODED, "jpg": pixels}
 
 
@@ -91,21 +88,6 @@ def nvidia(files, images: bool = False, workers: int = 0, finish=lambda row: row
     with contextlib.redirect_stdout(io.StringIO()):
         options = {"split_part": "train", "worker_config": config, "batch_size": batch_size, "task_encoder": encoder}
         return energon.get_loader(energon.get_val_dataset(_prepared(tuple(files)), **options))
-
-
-def meta(files, decoders: dict | None = ENCODED) -> Iterator[dict]:
-    """SPDL's C++ parser under a bare grouping loop. Without `decoders`, every member stays bytes."""
-    for path in files:
-        with open(path, "rb") as file:
-            row = {"__key__": None}
-            for name, data in spdl.io.iter_tarfile(file):
-                key, _, field = name.partition(".")
-                if key != row["__key__"]:
-                    if len(row) > 1:
-                        yield row
-                    row = {"__key__": key}
-                row[field] = decoders[field](data) if decoders else data
-            yield row
 
 
 class InWorkers(torch.utils.data.IterableDataset):

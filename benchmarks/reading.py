@@ -2,6 +2,7 @@
 
 import data
 import peers
+import spdl_loop
 from datasets.distributed import split_dataset_by_node
 from measure import drain, race, report, require_same
 
@@ -16,10 +17,10 @@ def run(root):
             "stock datasets": peers.stock,
             "webdataset": peers.web,
             "Energon": peers.nvidia,
-            "SPDL": peers.meta,
+            "SPDL": spdl_loop.read,
         }
         require_same({name: peers.essence(read(files)) for name, read in readers.items()})
-        readers["SPDL, nothing decoded"] = lambda files: peers.meta(files, None)
+        readers["SPDL, nothing decoded"] = lambda files: spdl_loop.read(files, None)
         seconds = race({name: lambda read=read, files=files: drain(read(files)) for name, read in readers.items()})
         report(f"{kind}: {records:,} records, CPU time", seconds, records)
     for kind, records in (("ustar", 400_000), ("jpeg", 64_000)):

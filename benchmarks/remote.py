@@ -25,7 +25,7 @@ def seconds(dataset):
     start = time.process_time()
     assert sum(1 for _ in dataset) == arguments["records"]
     return time.process_time() - start
-rounds = [(seconds(in_order), seconds(in_order.shuffle(seed=0))) for _ in range(3)]
+rounds = [(seconds(in_order), seconds(in_order.shuffle(seed=0))) for _ in range(9)]
 print(list(map(min, zip(*rounds))))
 """
 

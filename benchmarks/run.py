@@ -15,6 +15,7 @@ from pathlib import Path
 
 SECTIONS = [
     "reading",
+    "instructions",
     "decoding",
     "photos",
     "transforms",
