@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 from hf_shardsafe.errors import ShardError, StaleIndexError
 from hf_shardsafe.formats.base import Batch, CorruptRecord, Item, MisalignedError, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
-from hf_shardsafe.index.entry import checksum_key
+from hf_shardsafe.index.entry import PAGE_RECORDS, checksum_key
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.ranges import RangeReader, read_range
@@ -144,13 +145,18 @@ def _by_offset(
         mention_inflating(catalog, number)
     reader = RangeReader(context, catalog, number, parsing, entry)
 
+    def record_offsets() -> list[int]:
+        if stop - first > 2 * PAGE_RECORDS:  # each page may take a request
+            return []
+        return [start, *chain.from_iterable(p.offsets.tolist() for p in offsets.locate_all(number, first + 1, stop))]
+
     def check_size() -> None:
         if reader.file_size not in (None, entry.size):
             raise catalog.stale(number, f"it has {reader.file_size} bytes, not {entry.size}")
 
     unchecked = True
     try:
-        for batch in reader.batches(start, end, entry.size):
+        for batch in reader.batches(start, end, entry.size, record_offsets=record_offsets):
             if unchecked:
                 check_size()
                 if entry.has_key_checksums and not parsing.skip and checksum_key(batch[0].key) != first_checksum:

@@ -6,14 +6,14 @@ members are passed over or deferred.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 from hf_shardsafe.errors import ShardError
-from hf_shardsafe.formats.base import FAR, Batch, CorruptRecord, ParseOptions, Record, no_field
+from hf_shardsafe.formats.base import BULK_RECORD_BYTES, FAR, Batch, CorruptRecord, ParseOptions, Record, no_field
 from hf_shardsafe.formats.compression import InflatedFile
 from hf_shardsafe.formats.deferred import SMALLEST_DEFERRED, Deferred, Spill
 from hf_shardsafe.formats.restart_points import RestartPoints
@@ -32,6 +32,7 @@ from hf_shardsafe.reader.sizes import (
     mention_large_window,
     spill_notice,
 )
+from hf_shardsafe.storage.prefetch import ReadAhead
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import File
 from hf_shardsafe.storage.skimming import SKIM_CHUNK_BYTES, SkimmedFile
@@ -77,12 +78,19 @@ class RangeReader:
         return None if self._raw is None else self._raw.size
 
     def batches(
-        self, start: int, stop: int | None, likely_end: int | None = None, *, start_is_guess: bool = False
+        self,
+        start: int,
+        stop: int | None,
+        likely_end: int | None = None,
+        *,
+        start_is_guess: bool = False,
+        record_offsets: Callable[[], list[int]] = list,
     ) -> Iterator[Batch]:
         """The records from offset `start` to exactly `stop`, or to the shard's end.
 
         `likely_end` is where the caller expects to stop reading. Nothing past it is fetched ahead.
         `start_is_guess` says that `start` was found by a search for a header, and may lie inside a nested archive.
+        `record_offsets` gives the start of each record in the range, if an index has them at hand.
         """
         context, catalog = self._context, self._catalog
         compressed = self._entry.compression if self._entry else catalog.compressed
@@ -93,7 +101,10 @@ class RangeReader:
             likely_end = restarts.stored_end(stop + SKIM_CHUNK_BYTES)  # a parser looks a little past its last header
         limit = likely_end if compressed or stop is None else stop
         with ExitStack() as cleanup:
-            self._raw = raw = cleanup.enter_context(closing(self._open(start, limit, skims)))
+            read_ahead = self._read_ahead(start, limit)
+            if can_skim and not skims and limit and self._fetches_whole_records and (offsets := record_offsets()):
+                read_ahead = read_ahead.cut_at(offsets, limit)
+            self._raw = raw = cleanup.enter_context(closing(self._open(read_ahead, limit, skims)))
             self.codec = codec = self._codec(raw, start)
             parsing, chunk = self._parsing, context.chunk(catalog.record_bytes, self._limits, remote=catalog.remote)
             defers = catalog.serves_ranges and not codec
@@ -104,12 +115,34 @@ class RangeReader:
             # An inflater refers to itself, so until it is closed only the garbage collector could free its buffers.
             file = cleanup.enter_context(closing(InflatedFile(raw, codec, restarts))) if codec else raw
             chunk = SKIM_CHUNK_BYTES if skims else chunk
-            batches = catalog.shard_format.read(file, start, stop, parsing, chunk)
+            if read_ahead.cuts:
+                batches = self._in_pieces(file, [start, *read_ahead.cuts], stop, parsing)
+            else:
+                batches = catalog.shard_format.read(file, start, stop, parsing, chunk)
             if start_is_guess:
                 batches = self._after_a_check(file, start, batches, chunk)
             if context.window and not defers:
                 batches = map(partial(self._within_room, context.window), batches)
             yield from self._a_turn_ahead(batches) if skims and context.window and catalog.remote else batches
+
+    @property
+    def _fetches_whole_records(self) -> bool:
+        """Whether this is a lane of a remote shuffle, whose short ranges are best parsed just as they come."""
+        catalog, entry = self._catalog, self._entry
+        is_lane = catalog.remote and self._context.lane_records > 0
+        in_bulk = catalog.shard_format.parses_joined and not self._parsing.skip
+        return is_lane and in_bulk and entry is not None and entry.size < entry.records * BULK_RECORD_BYTES
+
+    def _in_pieces(self, file: File, edges: list[int], stop: int | None, parsing: ParseOptions) -> Iterator[Batch]:
+        """Parses each range between two edges at once, in the memory that it was fetched into."""
+        for first, end in pairwise(edges):
+            until = stop if end == edges[-1] else end  # None has the shard's end checked
+            yield from self._catalog.shard_format.read(file, first, until, parsing, end - first)
+
+    def _read_ahead(self, start: int, limit: int | None) -> ReadAhead:
+        is_plain = self._entry is not None and not self._entry.compression
+        span_bytes = limit - start if is_plain and limit else FAR
+        return self._context.read_ahead(self._catalog.record_bytes, self._limits, span_bytes)
 
     def _after_a_check(self, file: File, start: int, batches: Iterator[Batch], chunk: int) -> Iterator[Batch]:
         """Gives no batch until the first `chunk` bytes are parsed, and raises if they lie in a nested archive.
@@ -143,13 +176,10 @@ class RangeReader:
             return None
         return Offsets(self._catalog, self._context.session).restarts(self._number, start)
 
-    def _open(self, start: int, limit: int | None, skims: bool) -> File:
+    def _open(self, read_ahead: ReadAhead, limit: int | None, skims: bool) -> File:
         session, catalog = self._context.session, self._catalog
         if skims and not self._shard.is_local and (self._entry or self._context.window):
             return SkimmedFile(session, self._shard, catalog.storage, limit)
-        is_plain = self._entry is not None and not self._entry.compression
-        span_bytes = limit - start if is_plain and limit else FAR
-        read_ahead = self._context.read_ahead(catalog.record_bytes, self._limits, span_bytes)
         if skims:  # a whole shard's reader begins with jumps, and reads ahead if its members come to be needed
             read_ahead = replace(read_ahead, first=_HEADERS_BYTES)
         return session.open(self._shard, catalog.storage, read_ahead, limit)

@@ -67,7 +67,13 @@ class HttpFile:
         self.metadata = storage.metadata_of(shard)
         self._shard, self._storage = shard, storage
         self._link, self._stop = link, stop
-        self._held: list[_Body] = []  # a server that ignores Range is read through one open answer
+        #: Answers that a later fetch reads on in. A server that ignores Range is read through a single one.
+        self._held: list[_Body] = []
+        self._first_request_stop = 0
+
+    def expect(self, stop: int) -> None:
+        """Says that all bytes up to `stop` will be fetched in turn with no pause, so one request can serve them."""
+        self._first_request_stop = stop
 
     def fetch(self, start: int, stop: int) -> bytes:
         with traffic.request(self._shard):
@@ -91,7 +97,8 @@ class HttpFile:
                 attempts.failed(error)
 
     def _attempt(self, transfer: _Transfer) -> None:
-        body = self._resume(transfer.position) or self._request(transfer.position, transfer.stop)
+        stop = max(transfer.stop, self._first_request_stop)
+        body = self._resume(transfer.position) or self._request(transfer.position, stop)
         if body is None:
             return
         try:
@@ -109,7 +116,8 @@ class HttpFile:
                 return
             if is_wanted:
                 transfer.add(piece)
-        if body.response.status == 200 and body.position != body.end:
+        is_read_on = body.response.status == 200 or body.position < self._first_request_stop
+        if is_read_on and body.position != body.end:
             self.close()
             self._held.append(body)
         else:
@@ -127,6 +135,8 @@ class HttpFile:
         self.metadata.size = body.position
 
     def _resume(self, start: int) -> _Body | None:
+        if start >= self._first_request_stop and not self.metadata.ignores_range:
+            return None
         try:
             body = self._held.pop()
         except IndexError:

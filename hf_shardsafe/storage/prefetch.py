@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hf_shardsafe.storage.forward import Chunks, ForwardFile
+from hf_shardsafe.storage.http import HttpFile
 from hf_shardsafe.storage.shard import Remote, Shard
 
 _FAR = 1 << 62
@@ -21,6 +23,22 @@ class ReadAhead:
     first: int
     longest: int
     depth: int
+    #: Ascending offsets at which the first ranges end, whatever their lengths.
+    cuts: Sequence[int] = ()
+
+    def cut_at(self, offsets: Sequence[int], stop: int) -> ReadAhead:
+        """With cuts for ranges that hold whole records, which begin at `offsets`. The last one ends at `stop`.
+
+        It stays as it is if one record is longer than a range may be.
+        """
+        cuts, start, length = [], offsets[0], self.first
+        while stop - start > length + self.first // 2:
+            cut = offsets[bisect_right(offsets, start + length) - 1]
+            if cut <= start:
+                return self
+            cuts.append(cut)
+            start, length = cut, self.longest
+        return replace(self, cuts=(*cuts, stop))
 
     @property
     def most_bytes(self) -> int:
@@ -44,6 +62,8 @@ class PrefetchedFile(ForwardFile):
         self._stop = _FAR if stop is None else stop
         self._requested = 0
         self._jumped = False
+        if len(read_ahead.cuts) > 1 and read_ahead.depth and isinstance(remote, HttpFile):
+            remote.expect(read_ahead.cuts[1])  # the second range is fetched as soon as the first has come
 
     @property
     def size(self) -> int | None:
@@ -64,7 +84,9 @@ class PrefetchedFile(ForwardFile):
         def next_range() -> tuple[int, int]:
             nonlocal length
             start, left = self._requested, self._stop - self._requested
-            if left <= 0:  # `stop` was an estimate: the further off it proves, the longer the requests
+            if (cut := bisect_right(read_ahead.cuts, start)) < len(read_ahead.cuts):
+                self._requested = read_ahead.cuts[cut]
+            elif left <= 0:  # `stop` was an estimate: the further off it proves, the longer the requests
                 self._requested += max(_SMALL_REQUEST, min(-left, read_ahead.longest))
             else:
                 self._requested += left if left <= length * 3 // 2 else length

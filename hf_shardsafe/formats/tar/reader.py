@@ -30,6 +30,7 @@ from hf_shardsafe.storage.shard import File
 
 _SLASH = ord("/")
 _SHORTEST_RUN = 1 << 14
+_MOST_COPIED_BYTES = 1 << 20  # member by member, for one batch
 _END_PADDING = 10240 + BLOCK  # two end blocks, then up to tar's default record size
 _MOST_REMEMBERED_FIELDS = 4096
 _IGNORE_ZEROS = "If it was made by concatenating tars or with a large blocking factor, pass ignore_zeros=True."
@@ -77,16 +78,18 @@ class SpanReader:
     def batches(self, chunk: int) -> Iterator[Batch]:
         # A span with no known end starts small, for a quick first record.
         size = chunk if self._stop < FAR else min(chunk, FIRST_CHUNK_BYTES)
-        records_are_small = size == chunk
+        records_are_small, declined_until = size == chunk, 0
         while self._position < self._stop:
             items: list[Item] = []
             batch: Batch = items
             start, failure = self._position, None
             try:
-                if records_are_small and not self._after_damage:
-                    batch = self._read_in_bulk(size) or items
+                if start >= declined_until:
+                    if records_are_small and not self._after_damage:
+                        batch = self._read_in_bulk(size) or items
+                    declined_until = start + size if batch is items else 0
                 if batch is items:
-                    self._read_members(items, start + size)
+                    self._read_members(items, min(declined_until, start + _MOST_COPIED_BYTES))
             except ShardError as error:
                 failure = error  # the sound records before it come first
             try:
