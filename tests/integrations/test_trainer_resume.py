@@ -104,6 +104,12 @@ def test_the_epochs_are_finished_although_their_length_is_no_longer_known(counte
     assert after.args.max_steps == -1
 
 
+def test_a_new_run_on_data_of_no_length_needs_max_steps(uncounted, tmp_path):
+    trainer = trainer_for(uncounted, tmp_path)
+    with pytest.raises(ValueError, match="max_steps must be set"):
+        trainer.train()
+
+
 class WithUnknownRest(Seeking):
     """Its loader has a length, but cannot tell how much of a resumed epoch is left."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import transformers
+from datasets import IterableDataset
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_shardsafe.distributed import job
@@ -75,6 +76,19 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return StepShape(job.live().world_size, self._train_batch_size, self.args.gradient_accumulation_steps)
 
     # Starting and resuming.
+
+    def _validate_args(self) -> None:
+        """Put off Trainer's demand for `max_steps` on data of no length. `train` repeats it, unless it is resuming.
+
+        So a run by epochs can go on after a filter was added.
+        """
+        asked = self.args.max_steps
+        if asked < 0 and isinstance(self.train_dataset, IterableDataset):
+            self.args.max_steps = 1
+        try:
+            super()._validate_args()
+        finally:
+            self.args.max_steps = asked
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
         """As `Trainer.train`.
