@@ -214,6 +214,8 @@ class DataLoader(data.DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._stop_running()
         self._catch_up()
+        dataset: Any = self.dataset
+        dataset.note_read_by_loader()
         if isinstance(self._epochs, FixedEpochs) and self._assignment.is_outdated:
             self._epochs.regroup(was_alone=self._assignment.latest.channel is None)
         self._running = ref(running := self._trail.iteration(self._epochs, self._batches))

@@ -1,8 +1,12 @@
 """`ds.state_dict()` after an error, and where it cannot know the position."""
 
+from itertools import islice
+
 import pytest
 from datasets import interleave_datasets
 from support.shards import flat, load, numbers, through_json, write_shards
+
+import hf_shardsafe
 
 PIPELINES = {
     "counted": lambda ds, fetch: ds.map(fetch),
@@ -52,3 +56,13 @@ def test_after_an_error_a_resume_begins_with_the_row_that_raised(shards, name, i
             assert fault != (1, OSError)
             break
     assert flat(seen) == expected
+
+
+def test_under_our_loader_it_points_to_the_loaders_state(shards):
+    dataset, resumed = load(shards), load(shards)
+    next(iter(hf_shardsafe.DataLoader(dataset, batch_size=4)))
+    with pytest.raises(hf_shardsafe.ShardSafeError, match=r"loader.state_dict\(\)"):
+        dataset.state_dict()
+    before = numbers(islice(dataset, 5))
+    resumed.load_state_dict(dataset.state_dict())
+    assert before + numbers(resumed) == list(range(48))

@@ -163,7 +163,7 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
         (load(uneven).shuffle(seed=11, buffer_size=5), state, r"1000.*5"),
         (load(uneven, index="off").shuffle(seed=11), state, r"offsets.*bytes"),
         (dataset, {**state, "version": 4}, r"version 4.*3"),
-        (dataset, dataset.state_dict(), r"'dataset'.*'loader'"),
+        (dataset, dataset.reshard().state_dict(), r"'dataset'.*'loader'"),
         (dataset, {**state, "history": [{}]}, "damaged"),
         (dataset, {}, "not a state"),
     ]:

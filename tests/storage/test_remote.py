@@ -120,7 +120,8 @@ def test_a_private_repo_and_where_its_token_goes(hub, cache):
     loader = DataLoader(dataset, 50)
     assert flat(batches(loader)) == EVERYTHING
     assert "cdn_with_token" not in hub.stats()
-    shown = f"{loader.state_dict()} {dataset.state_dict()} {dataset!r} {dataset._repr_html_()} {dataset._spec}"
+    shown = f"{loader.state_dict()} {loader.stats()} {dataset.reshard().state_dict()} {dataset!r} {dataset._spec}"
+    shown += dataset._repr_html_()
     assert "hf_secret" not in shown
     assert not any(b"hf_secret" in path.read_bytes() for path in cache.rglob("*") if path.is_file())
     assert numbers(pickle.loads(pickle.dumps(dataset))) == EVERYTHING
