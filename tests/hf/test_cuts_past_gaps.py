@@ -10,6 +10,7 @@ from support.simulation import simulate
 from support.stored_runs import in_process_group
 
 from hf_shardsafe import ShardSafeError
+from hf_shardsafe.checkpoint import legacy
 from hf_shardsafe.hf.dataset import gaps
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
@@ -59,6 +60,7 @@ PIPELINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 def test_take_gives_the_first_rows_and_skip_the_others(loaded, name):
     dataset = PIPELINES[name](loaded)
@@ -102,6 +104,14 @@ def test_a_datasets_own_state_resumes_past_the_gaps(loaded):
     before = numbers(islice(dataset, 4))
     resumed.load_state_dict(through_json(dataset.state_dict()))
     assert before + numbers(resumed) == [0, 1, 4, 5, 6, 8]
+
+
+def test_an_epoch_that_a_release_began_goes_on_counting_skipped_records(loaded):
+    def as_released(dataset):
+        return dataset.derived(dataset._spec, legacy.under_rules(dataset._spec.node, 2))
+
+    assert numbers(as_released(checked(loaded()).take(6))) == [0, 1, 4, 5]
+    assert numbers(as_released(checked(loaded()).skip(6)))[:3] == [6, 8, 9]
 
 
 def test_a_distant_cut_counts_records_and_reads_nothing_before_it(shards, monkeypatch):

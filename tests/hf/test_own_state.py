@@ -25,7 +25,7 @@ def shards(tmp_path_factory):
 
 
 @pytest.mark.parametrize("batch_size", [None, 5])
-@pytest.mark.parametrize("index", ["auto", "off"])
+@pytest.mark.parametrize("index", [pytest.param("auto", marks=pytest.mark.slow), "off"])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_after_an_error_a_resume_begins_with_the_row_that_raised(shards, name, index, batch_size):
     faults = []

@@ -69,6 +69,7 @@ def test_a_functions_time_stands_under_its_name_and_is_counted_once(shards, name
     assert sum(seconds.values()) <= stats["waited_seconds"] <= stats["elapsed_seconds"]
 
 
+@pytest.mark.slow
 def test_a_stall_among_many_quick_calls_is_the_functions_time(tmp_path):
     def stall(row):
         if row["cls"] == 500:
@@ -211,6 +212,7 @@ def test_a_read_that_hangs_is_logged_with_its_shard_before_other_ranks_give_up(s
     assert any(f"the stage read, at {shards.replace('*', '001')}" in message for message in logged.messages)
 
 
+@pytest.mark.slow
 def test_a_slow_training_step_is_not_a_slow_batch(shards, logged):
     loader = DataLoader(load(shards, limits={"slow_batch_seconds": 0.3}), batch_size=4)
     batches = iter(loader)
