@@ -28,6 +28,7 @@ SECTIONS = [
     "clips",
     "large_jobs",
     "tfrecords",
+    "text_files",
     "tables",
 ]
 

@@ -91,6 +91,11 @@ def check_keys(state: State, types: Mapping[str, type]) -> None:
 
 def check_kind(state: object, kind: str) -> State:
     """`state` as a dict, if it is that of a "loader" or a "dataset" in a version that this release knows."""
+    if isinstance(state, Mapping) and "examples_iterable" in state:
+        raise StateError(
+            "Cannot resume: a stock dataset saved this state, not an hf_shardsafe one. Finish that epoch with the "
+            "stock dataset, which datasets.load_dataset gives for Parquet and JSON Lines, and switch at the next."
+        )
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"Cannot resume: this is not a state from the state_dict() of an hf_shardsafe {kind}.")
     if type(state["version"]) is not int or not 1 <= state["version"] <= STATE_VERSION:

@@ -48,6 +48,8 @@ def test_files_folders_cards_and_repos_are_ours(kind, files, tmp_path, hub):
 def test_what_we_lack_stays_with_stock(kind, files, tmp_path):
     hf_shardsafe.register()
     assert type(stock_rows(kind, files)) is datasets.IterableDataset
+    with pytest.raises(ShardSafeError, match="Finish that epoch with the stock dataset"):
+        load(files, kind).load_state_dict(stock_rows(kind, files).state_dict())
     assert numbers(load(files, kind, streaming=False)) == ALL
     with pytest.raises(ShardSafeError, match="key_split= is for tar"):
         load(files, kind, key_split="last")
