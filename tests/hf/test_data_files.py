@@ -45,6 +45,14 @@ def test_files_folders_cards_and_repos_are_ours(kind, files, tmp_path, hub):
     assert list(load([], kind)) == []
 
 
+def test_the_features_of_a_card_convert(kind, files, tmp_path):
+    features = "  - {name: cls, dtype: float32}\n  - {name: text, dtype: string}\n"
+    (tmp_path / "README.md").write_text(f"---\ndataset_info:\n  features:\n{features}---\n")
+    ours, stock = (one.load_dataset(str(tmp_path), split="train", streaming=True) for one in (hf_shardsafe, datasets))
+    assert (ours.features, repr(list(ours))) == (stock.features, repr(list(stock)))
+    assert ours.features["cls"].dtype == "float32"
+
+
 def test_what_we_lack_stays_with_stock(kind, files, tmp_path):
     hf_shardsafe.register()
     assert type(stock_rows(kind, files)) is datasets.IterableDataset

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
+import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hf_shardsafe.errors import FETCH_AGAIN, SchemaError, ShardError, is_machine_fault, printable, redact
+from hf_shardsafe.errors import FETCH_AGAIN, Once, SchemaError, ShardError, is_machine_fault, printable, redact
 from hf_shardsafe.formats.base import AlikeRecords, CorruptRecord, Record
+from hf_shardsafe.formats.deferred import Deferred, Spill
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.parquet.chunks import ChunkFile, Extent, Fetcher, GroupRead, chunks_of
@@ -146,20 +147,19 @@ class SpanReader:
 
     def _read_at_once(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Frees the pages by reading to the end, one row group at a time. What has no room waits in a file."""
-        waiting: deque[pa.RecordBatch | int] = deque()
-        room, failure = self._room // 2, None
-        with tempfile.TemporaryFile() as spill:
-            with self._context.session.lock("large pages"):
-                try:
-                    for batch in batches:
-                        room -= batch.get_total_buffer_size()
-                        waiting.append(batch if room >= 0 else spill.write(_serialized(batch)))
-                except _UNREADABLE as error:  # the rows before it come first
-                    failure = error
-            spill.seek(0)
-            while waiting:
-                item = waiting.popleft()
-                yield pa.ipc.open_stream(spill.read(item)).read_next_batch() if isinstance(item, int) else item
+        waiting: deque[pa.RecordBatch | bytes | Deferred] = deque()
+        session, room, failure = self._context.session, self._room // 2, None
+        spill = Spill(session.once("shuffle warnings", Once))
+        with session.lock("large pages"):
+            try:
+                for batch in batches:
+                    room -= batch.get_total_buffer_size()
+                    waiting.append(batch if room >= 0 else spill.put(_serialized(batch)))
+            except _UNREADABLE as error:  # the rows before it come first
+                failure = error
+        while waiting:
+            item = spill.take(waiting.popleft())
+            yield pa.ipc.open_stream(item).read_next_batch() if isinstance(item, bytes) else item
         if failure:
             raise failure
 
@@ -181,8 +181,8 @@ class SpanReader:
         return (Record("", (), (), number, self._footer.shard) for number in numbers)
 
 
-def _serialized(batch: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
+def _serialized(batch: pa.RecordBatch) -> bytes:
+    sink = io.BytesIO()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
     return sink.getvalue()
