@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import date, datetime, timezone
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, repeat
-from operator import or_
+from operator import itemgetter, or_
 from typing import Any
 
 import datasets
@@ -20,7 +20,7 @@ from hf_shardsafe.decode.aliases import Convert, Feature, Row
 from hf_shardsafe.decode.base import RowMaker
 from hf_shardsafe.decode.inference import Shape, shape_of
 from hf_shardsafe.decode.members import json_decoder
-from hf_shardsafe.decode.named_values import DecodeNamedValues
+from hf_shardsafe.decode.named_values import DecodeNamedValues, fill_column
 from hf_shardsafe.errors import ShardError
 from hf_shardsafe.formats.base import AlikeRecords, Record
 from hf_shardsafe.formats.deferred import Deferred
@@ -69,7 +69,7 @@ class DecodeJson(DecodeNamedValues):
 
     def values_reader(self) -> RowMaker:
         template, loads = dict.fromkeys(self.features), orjson.loads
-        width = len(template)
+        width, float_columns = len(template), self._float_columns
 
         def values(record: Record) -> Row:
             try:
@@ -78,6 +78,9 @@ class DecodeJson(DecodeNamedValues):
                 row = template | self._unusual(record)
             if len(row) > width:
                 self.handle_late_columns(row, record)
+            for column in float_columns:
+                if type(row[column]) is int:
+                    row[column] = _as_float(row[column])
             return row
 
         return values
@@ -94,10 +97,15 @@ class DecodeJson(DecodeNamedValues):
                 if self.selection != "chosen":
                     return None
                 rows = [{column: row[column] for column in columns} for row in rows]
+        for column in self._float_columns:
+            if int in set(map(type, map(itemgetter(column), rows))):
+                fill_column(rows, column, map(_as_float, map(itemgetter(column), rows)))
         return rows
 
-    def changes_any(self, finish: Convert, values: Iterator[Any]) -> bool:
-        return finish is not _as_float or int in set(map(type, values))
+    @cached_property
+    def _float_columns(self) -> list[str]:
+        """JSON may spell their values as integers. They are so common that they are mended without a finisher."""
+        return [column for column, feature in self.features.items() if _typer(feature) is _as_float]
 
     def _unusual(self, record: Record) -> Row:
         try:
@@ -106,7 +114,8 @@ class DecodeJson(DecodeNamedValues):
             raise self.damage_in(record, f'{error.cause}, or pass on_error="skip".') from None
 
     def finisher(self, column: str) -> Convert | None:
-        typed, declared = _typer(self.features[column]), super().finisher(column)
+        typed = None if column in self._float_columns else _typer(self.features[column])
+        declared = super().finisher(column)
         if typed and declared:
             return lambda value: declared(typed(value))
         return typed or declared

@@ -84,10 +84,6 @@ class DecodeNamedValues(Decode):
             if self.selection:
                 del row[column]
 
-    def changes_any(self, finish: Convert, values: Iterator[Any]) -> bool:
-        """False if a quick look shows that `finish` would leave all of these values as they are."""
-        return True
-
     def _finishers(self) -> dict[str, Convert]:
         used = (column for column in self.features if column not in self.unused)
         return {column: finish for column in used if (finish := self._finisher_for_target(column))}
@@ -116,9 +112,8 @@ class DecodeNamedValues(Decode):
             for column in self.unused & self.features.keys():
                 fill_column(rows, column, repeat(None))
             for column, finish in finishers.items():
-                if self.changes_any(finish, map(itemgetter(column), rows)):
-                    values = map(itemgetter(column), rows)
-                    fill_column(rows, column, [value if value is None else finish(value) for value in values])
+                values = map(itemgetter(column), rows)
+                fill_column(rows, column, [value if value is None else finish(value) for value in values])
             return rows
         return None
 

@@ -143,12 +143,15 @@ class SpanReader:
         held = sum(
             min(page * _PAGES_HELD, chunk.plain_bytes * 2) for page, chunk in zip(pages, read.chunks, strict=True)
         )
-        return batches if held <= self._room // 2 else self._read_at_once(batches)
+        room = self._room // 2
+        if held <= room:
+            return batches
+        return self._read_at_once(batches, room if sum(chunk.plain_bytes for chunk in read.chunks) <= room else 0)
 
-    def _read_at_once(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _read_at_once(self, batches: Iterator[pa.RecordBatch], room: int) -> Iterator[pa.RecordBatch]:
         """Frees the pages by reading to the end, one row group at a time. What has no room waits in a file."""
         waiting: deque[pa.RecordBatch | bytes | Deferred] = deque()
-        session, room, failure = self._context.session, self._room // 2, None
+        session, failure = self._context.session, None
         spill = Spill(session.once("shuffle warnings", Once))
         with session.lock("large pages"):
             try:
