@@ -70,12 +70,12 @@ def _stand_in(value: Any) -> object:
     return repr(value)
 
 
-def row_checksum(row: Element, running: int = 0) -> int:
+def row_checksum(row: Element, running: int = 0, *, by_text: bool = False) -> int:
     """Of a row that may not be the only one of its record. Where it has a key, random augmentation does not count."""
     name = _record_name(row)
     columns = dict.items(row) if isinstance(row := peeked(row), dict) else ()
     values = [value for column, value in columns if column != "__url__"]
-    if name is not None:
+    if name is not None or by_text:
         values = [name, *filter(is_text_or_tokens, values)]
     try:
         return zlib.crc32(orjson.dumps(values, _stand_in, orjson.OPT_NON_STR_KEYS), running)
@@ -88,4 +88,7 @@ def fingerprint(rows: Sequence[Element]) -> int:
     names = list(map(_record_name, rows))
     if None not in names and len(set(names)) == len(names):
         return zlib.crc32(ascii(names).encode())
+    texts = [row_checksum(row, by_text=True) for row in rows]
+    if len(set(texts)) == len(texts):  # text and tokens tell the rows apart, so other values may be drawn anew
+        return zlib.crc32(ascii(texts).encode())
     return reduce(lambda running, row: row_checksum(row, running), rows, 0)
