@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_shardsafe.index.cache import PageCache, pack_entry, unpack_entry
+from hf_shardsafe.index.discovery import IndexInfo
 from hf_shardsafe.index.lookup import EntryLookup
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.index.progress import progress
@@ -55,6 +56,12 @@ class Catalog(EntryLookup):
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_ends": None, "page_cache": PageCache()}
+
+    def with_counts(self, known: IndexInfo, counts: Integers) -> Catalog:
+        """The same shards, taken to hold so many records without a scan."""
+        catalog = replace(self, known=known)
+        catalog._counts = counts
+        return catalog
 
     @property
     def counted(self) -> bool:

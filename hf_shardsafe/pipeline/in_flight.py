@@ -20,10 +20,15 @@ UNKNOWN_END: Position = ()
 
 @storable
 class Between(NamedTuple):
-    """The rows of one stream from `start` up to `end`. None is the stream's own end."""
+    """The rows of one stream from `start` up to `end`. None is the stream's own end.
+
+    Readers that share a stretch each take every `step`-th row, from the one with the number `first` on.
+    """
 
     start: Position
     end: Position | None
+    first: int = 0
+    step: int = 1
 
 
 @runtime_checkable

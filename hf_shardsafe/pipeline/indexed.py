@@ -231,13 +231,13 @@ def overlap(read: NodeRead, first: int, length: int) -> list[NodeRead]:
     return [read._replace(scope=(low, high), start=start, stop=stop)] if start < stop else []
 
 
-def cycled(read: NodeRead) -> Iterator[NodeRead]:
+def cycled(read: NodeRead, first_lap: int = 0) -> Iterator[NodeRead]:
     """What `read` takes of each lap, if its node is repeated without end."""
     length = by_index(read.node).length(read.context.session)
     if read.start >= read.stop:
         return
     for lap in range(read.start // length, -(-read.stop // length)):
-        yield from overlap(read._replace(context=read.context.lap(lap)), lap * length, length)
+        yield from overlap(read._replace(context=read.context.lap(first_lap + lap)), lap * length, length)
 
 
 @dataclass(frozen=True, eq=False)

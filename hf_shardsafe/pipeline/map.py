@@ -133,6 +133,11 @@ def mapped(node: Node, op: RowOp) -> Node:
     return Map(node, op)
 
 
+def awaits(node: Node) -> bool:
+    """Whether a step is a map that reads ahead, in either of the forms that `mapped` gives it."""
+    return isinstance(node, _AwaitedChunks) or (isinstance(node, Map) and node.op.reads_ahead)
+
+
 @dataclass(frozen=True)
 class OnChunk:
     """Applies a `RowOp` to one chunk of a stream."""

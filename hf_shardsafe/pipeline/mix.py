@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, by_index, cycled
@@ -58,14 +59,22 @@ class Mix(ManyInputs, Indexed, Streamer):
 
     @property
     def is_endless(self) -> bool:
-        endless = [child.is_endless for child in self.children]
+        endless = [child.is_endless for child in self.owed]
         return all(endless) if self.strategy == FIRST_EXHAUSTED else any(endless)
+
+    @property
+    def owed(self) -> tuple[Node, ...]:
+        """For each source, the rows after which it has run out."""
+        return self.children
 
     # Indexed sources.
 
+    def lengths(self, session: Session) -> list[int]:
+        return [by_index(child).length(session) for child in self.owed]
+
     def _mixture(self, session: Session) -> Mixture:
         def plan() -> Mixture:
-            lengths = [by_index(child).length(session) for child in self.children]
+            lengths = self.lengths(session)
             if self.strategy == BLEND:
                 return Mixture([lengths])
             return Mixture.of(lengths, self.probabilities, self.strategy)
@@ -78,15 +87,31 @@ class Mix(ManyInputs, Indexed, Streamer):
     def length(self, session: Session, limit: int = END) -> int:
         return min(self._mixture(session).total, limit)
 
-    def supplies(self, context: Context, scope: Span, start: int, stop: int) -> list[Iterator[NodeRead]]:
-        """What each source contributes to a read."""
+    def run_out_at(self, session: Session) -> list[int]:
+        """The index at which each source has given all that it owes, and the mix's own end."""
+        mixture = self._mixture(session)
+
+        def end_of(source: int, length: int) -> int:
+            return bisect_left(range(mixture.total), length, key=lambda index: mixture.counts(index)[source])
+
+        return [*starmap(end_of, enumerate(self.lengths(session))), mixture.total]
+
+    def taken(self, context: Context, scope: Span, start: int, stop: int) -> list[NodeRead]:
+        """What a read takes of each source. Indexes past a source's end stand for its later laps."""
         scope, stop = self.concrete(context.session, scope, stop)
         mixture, key = self._mixture(context.session), self._key(context)
         edges = [mixture.taken(scope, edge, key) for edge in (*scope, min(start, stop), stop)]
         return [
-            cycled(NodeRead(child, context, (low, high), first, end))
-            for child, low, high, first, end in zip(self.children, *edges, strict=True)
+            NodeRead(child, context, (low, high), first, end)
+            for child, low, high, first, end in zip(self.owed, *edges, strict=True)
         ]
+
+    def in_laps(self, source: int, read: NodeRead) -> Iterator[NodeRead]:
+        return cycled(read)
+
+    def supplies(self, context: Context, scope: Span, start: int, stop: int) -> list[Iterator[NodeRead]]:
+        """What each source contributes to a read."""
+        return [self.in_laps(source, read) for source, read in enumerate(self.taken(context, scope, start, stop))]
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
         return chain.from_iterable(self.supplies(context, scope, start, stop))
@@ -116,7 +141,7 @@ class Mix(ManyInputs, Indexed, Streamer):
         return [n for n in range(len(self.children)) if not self.probabilities or self.probabilities[n]]
 
     def has_run_out(self, source: int, position: Position | None) -> bool:
-        repeated = self.sources[source] is not self.children[source]
+        repeated = self.sources[source] is not self.owed[source]
         return position is None or (repeated and not expect(UnreadLaps, position).in_first_lap)
 
     def start(self, context: Context, consumer: Consumer) -> Position | None:
@@ -133,7 +158,7 @@ class Mix(ManyInputs, Indexed, Streamer):
         inputs = expect(UnreadMix, position).inputs
         rows = 0.0
         for source in self.wanted:
-            child, saved = self.children[source], inputs[source]
+            child, saved = self.owed[source], inputs[source]
             if saved is None or (child.is_endless and not self.is_endless):
                 continue
             source_node = self.sources[source]
@@ -197,10 +222,10 @@ class MixCursor:
         self._drawn, self.latest_source = start.drawn, 0
         self._wanted = mix.wanted
         self._streams = []
-        for child, source, saved in zip(mix.children, mix.sources, start.inputs, strict=True):
+        for child, source, saved in zip(mix.owed, mix.sources, start.inputs, strict=True):
             peeks = mix.strategy != WITHOUT_REPLACEMENT and not child.is_endless
             self._streams.append(_Lookahead(source.streamer.resume(context, saved), peeks))
-        self._repeated = [source is not child for source, child in zip(mix.sources, mix.children, strict=True)]
+        self._repeated = [source is not child for source, child in zip(mix.sources, mix.owed, strict=True)]
         self._ran_out: set[int] = set()
 
     def _look_ahead(self, source: int) -> bool:

@@ -10,7 +10,7 @@ from math import inf
 from typing import NamedTuple
 
 from hf_shardsafe.pipeline.indexed import NodeRead, Rearranged, by_index, cycled
-from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.slice.cut import Cut
 from hf_shardsafe.pipeline.starvation import sweeps
 from hf_shardsafe.pipeline.streaming import Consumer, Element, Position, Stream, Streamer, expect, has_passed, storable
@@ -94,6 +94,10 @@ class Repeat(OneInput, Rearranged, Streamer):
     def laps(self) -> int:
         return END if self.times is None else self.times
 
+    def lap(self, context: Context, number: int) -> tuple[Node, Context]:
+        """What a lap reads, and in which context."""
+        return self.child, context.lap(number)
+
     def length(self, session: Session, limit: int = END) -> int:
         return min(by_index(self.child).length(session, limit) * self.laps, limit)
 
@@ -121,17 +125,14 @@ class Repeat(OneInput, Rearranged, Streamer):
         return self.times is None
 
     def lap_share(self, context: Context, consumer: Consumer, lap: int) -> Position | None:
+        node, context = self.lap(context, lap)
         if self.rotates:
             rank = (consumer.rank + lap) % consumer.world_size
             worker = (consumer.worker + lap // consumer.world_size) % consumer.num_workers
             consumer = consumer._replace(rank=rank, worker=worker)
-            if (
-                consumer.total > 1
-                and self.child.is_indexed
-                and consumer.number >= by_index(self.child).length(context.session)
-            ):
+            if consumer.total > 1 and node.is_indexed and consumer.number >= by_index(node).length(context.session):
                 return None  # spares the plan: with fewer records than readers, most laps are empty
-        return self.child.streamer.start(context.lap(lap), consumer)
+        return node.streamer.start(context, consumer)
 
     def first_lap(self, context: Context, saved: UnreadLaps) -> Position | None:
         """What is unread of the first lap."""
@@ -156,13 +157,17 @@ class Repeat(OneInput, Rearranged, Streamer):
         return Stream(cursor.rows(), cursor.position)
 
     def unread(self, context: Context, position: Position) -> float:
-        saved, below = expect(UnreadLaps, position), self.child.streamer
-        rows = sum(below.unread(context.lap(one.lap), one.input) for one in saved.open)
+        def unread_of(lap: int, share: Position | None) -> float:
+            node, below = self.lap(context, lap)
+            return node.streamer.total_unread(below, [share])
+
+        saved = expect(UnreadLaps, position)
+        rows = sum(unread_of(*one) for one in saved.open)
         for run in saved.runs:
             if run.stop is None and self.times is None:
                 return inf
             share = self.lap_share(context, run.consumer, run.first)
-            rows += below.total_unread(context.lap(run.first), [share]) * ((run.stop or self.laps) - run.first)
+            rows += unread_of(run.first, share) * ((run.stop or self.laps) - run.first)
         return rows
 
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
@@ -186,7 +191,10 @@ class Repeat(OneInput, Rearranged, Streamer):
                 by_lap[lap].append(self.lap_share(context, run.consumer, lap))
             if max(run.first, recut_until) < stop:
                 backlog.append(LapRun(run.consumer, max(run.first, recut_until), stop))
-        cuts = {lap: self.child.streamer.divide(context.lap(lap), by_lap[lap], parts) for lap in sorted(by_lap)}
+        cuts = {}
+        for lap in sorted(by_lap):
+            node, below = self.lap(context, lap)
+            cuts[lap] = node.streamer.divide(below, by_lap[lap], parts)
 
         result: list[Position | None] = []
         for part in range(parts):
@@ -222,7 +230,8 @@ class _Cursor:
 
     def _read_lap(self, lap: int, position: Position | None) -> Iterator[Element]:
         if position is not None:
-            self._lap, self._current = lap, self._repeat.child.streamer.stream(self._context.lap(lap), position)
+            node, context = self._repeat.lap(self._context, lap)
+            self._lap, self._current = lap, node.streamer.stream(context, position)
             for row in self._current.rows:
                 self._has_rows = True
                 yield row

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hf_shardsafe.index.discovery import Level
 from hf_shardsafe.index.sharing import SharedScan
@@ -15,12 +15,15 @@ from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.plan.shuffle import LocalOrder
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 
 @dataclass(frozen=True, eq=False)
 class Source(Node, ABC):
     """The records of some shards. A shard is any part that has a name; it need not be a file."""
+
+    #: Its number among the sources that the user has written. It is only set while a state is matched to those.
+    place: int = field(default=-1, kw_only=True)
 
     @property
     @abstractmethod
@@ -32,8 +35,22 @@ class Source(Node, ABC):
         return digest(self.label, [(shard.name, shard.size) for shard in self.shards])
 
     @property
+    def record_rule(self) -> str:
+        """The format and the options that decide which records a shard holds."""
+        return ""
+
+    @property
+    def storage(self) -> StorageConfig | None:
+        """How to open the shards, so that a state can tell if one is rewritten. None if they are not files."""
+        return None
+
+    def indexed_marks(self) -> list[str] | None:
+        """A digest of each shard's content from a published index, if that has them all."""
+        return None
+
+    @property
     def limits(self) -> Limits:
-        return Limits()
+        return self.storage.limits if self.storage else Limits()
 
     # Sizes. They steer buffers, estimates and messages.
 
@@ -108,7 +125,7 @@ class Source(Node, ABC):
 
 
 def sources_of(node: Node) -> list[Source]:
-    return [step for step in node.walk() if isinstance(step, Source)]
+    return [node] if isinstance(node, Source) else [source for child in node.inputs for source in sources_of(child)]
 
 
 def shard_count(node: Node) -> int:

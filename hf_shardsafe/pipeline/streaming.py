@@ -25,10 +25,13 @@ _TYPES: dict[str, Any] = {}
 _TAG = "is"
 _COMPRESSED = "zlib:"
 _LONGEST_PLAIN = 600
+_LONGEST = 1 << 28
 
 
 def storable(kind: type[P]) -> type[P]:
     """Allow a named tuple in saved states. Its name and its fields are then part of the state format."""
+    if _TYPES.setdefault(kind.__name__, kind).__module__ != kind.__module__:
+        raise TypeError(f"Two stored classes are called {kind.__name__}.")
     _TYPES[kind.__name__] = kind
     return kind
 
@@ -114,9 +117,9 @@ def load_position(text: str, old_types: Mapping[str, Any] | None = None) -> Posi
     """The position that `dump_position` wrote. `old_types` makes those classes whose stored fields have changed."""
     try:
         if text.startswith(_COMPRESSED):
-            text = zlib.decompress(base64.b64decode(text.removeprefix(_COMPRESSED))).decode()
+            text = zlib.decompressobj().decompress(base64.b64decode(text.removeprefix(_COMPRESSED)), _LONGEST).decode()
         position: Position | None = _from_json(json.loads(text), {**_TYPES, **old_types} if old_types else _TYPES)
-    except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, zlib.error):
         raise damaged_state() from None
     return position
 

@@ -142,8 +142,12 @@ class PackedTokens(OneInput, Streamer):
         if not consumer.number and not self.is_endless and self.once.first("rest"):
             message = "token_blocks leaves out what follows each reader's last whole block: under %d tokens each."
             logger.warning(message, self.shape.size)
-        # Batches and padding are for blocks. A document that pads would give its tokens twice.
-        return _unread((), self.child.streamer.start(context, consumer._replace(batch_size=1, remainder="keep")))
+        return _unread((), self.child.streamer.start(context, self.reader_of_documents(consumer)))
+
+    @staticmethod
+    def reader_of_documents(consumer: Consumer) -> Consumer:
+        """Batches and padding are for blocks. A document that pads would give its tokens twice."""
+        return consumer._replace(batch_size=1, remainder="keep")
 
     def stream(self, context: Context, position: Position) -> Stream:
         cursor = _Cursor(self, context, expect(UnreadTokens, position))
@@ -172,6 +176,25 @@ class PackedTokens(OneInput, Streamer):
             held = [piece for one in held for piece in one.cut(blocks_each * size)]
         held.sort(key=lambda one: -one.tokens)
         return [_unread(held[part::parts], rest) for part, rest in enumerate(inputs)]
+
+
+@dataclass(frozen=True, eq=False)
+class HeldDocuments(PackedTokens):
+    """After a change below a packing step: the tokens that it held, as documents for the new one."""
+
+    label = "held_tokens"
+    leaves_rest = False
+
+    def stream(self, context: Context, position: Position) -> Stream:
+        cursor = _Cursor(self, context, expect(UnreadTokens, position))
+        return Stream(cursor.documents(), lambda: cursor.position)
+
+    def unread(self, context: Context, position: Position) -> float:
+        return expect(UnreadTokens, position).rows_held
+
+    def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
+        held = [tokens for position in positions for tokens in expect(UnreadTokens, position).held]
+        return [_unread(held[part::parts], None) for part in range(parts)]
 
 
 def _checksum(tokens: Tokens) -> int:
@@ -236,6 +259,12 @@ class _Cursor:
             tokens = row[self._step.shape.column]
             yield _Document(tokens, HeldTokens(before or (), self._input, len(tokens)))
         self._input = below.position()
+
+    def documents(self) -> Iterator[Row]:
+        for tokens, _ in self._documents():
+            self.position = _unread(self._held, self._input)
+            yield {self._step.shape.column: tokens}
+        self.position = None
 
     def blocks(self) -> Iterator[Row]:
         filler = BlockFiller(self._step.shape)

@@ -29,6 +29,10 @@ class Stage(NamedTuple):
     topology: Topology
     steps: int | tuple[int, ...]
 
+    @property
+    def most_steps(self) -> int:
+        return self.steps if isinstance(self.steps, int) else max(self.steps)
+
     def steps_of(self, rank: int) -> int:
         return self.steps if isinstance(self.steps, int) else self.steps[rank]
 

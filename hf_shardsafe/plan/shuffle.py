@@ -8,7 +8,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -140,6 +141,12 @@ class LocalOrder:
         self._key, self.buffer_size = key, buffer_size
         self._edges = group_edges(len(share), lanes, buffer_size)
         self._positions = np.concatenate([[0], self._blocks.ends])[self._edges]
+
+    def moved(self, new_index: Callable[[Integers], Integers]) -> LocalOrder:
+        """The same order of the same records, where those have other indexes. Each block must stay in one piece."""
+        order = copy(self)
+        order._blocks = Runs(new_index(self._blocks.starts), self._blocks.lengths)
+        return order
 
     def groups(self, start: int, stop: int) -> Iterator[Group]:
         if start >= stop:

@@ -65,14 +65,14 @@ class UnreadBytes(NamedTuple):
     given: int = 0
 
     @property
-    def _progress(self) -> tuple[int, ...]:
+    def progress(self) -> tuple[int, ...]:
         """Grows with every record that is given."""
         last = self.lanes[0].after if self.lanes else None
         in_windows = sum(window.stop - window.start for window in self.windows)
         return self.opened, self.window, last.offset if last else -1, -in_windows
 
     def has_passed(self, end: UnreadBytes) -> bool:
-        return self._progress >= end._progress
+        return self.progress >= end.progress
 
 
 class ReadsRanges(ABC):

@@ -9,12 +9,11 @@ from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.discovery import Level
 from hf_shardsafe.index.sharing import SharedScan
-from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.reader.sizes import held_bytes
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +30,17 @@ class ShardFiles(Source):
         return self.catalog.identity
 
     @property
-    def limits(self) -> Limits:
-        return self.catalog.storage.limits
+    def record_rule(self) -> str:
+        return f"{self.catalog.shard_format.name} with key_split={self.parsing.key_split!r}"
+
+    @property
+    def storage(self) -> StorageConfig:
+        return self.catalog.storage
+
+    def indexed_marks(self) -> list[str] | None:
+        entries = self.catalog.known.entries
+        marks: list[str] = entries.column("fingerprint")[entries.numbers.argsort()].tolist() if entries else []
+        return marks if len(marks) == len(self.shards) and all(marks) else None
 
     @property
     def row_bytes(self) -> int:

@@ -5,7 +5,7 @@ The shape of the tree decides the order of the records, so these rules are part 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -29,13 +29,12 @@ from hf_shardsafe.reader.error_policy import ErrorBudget
 
 @dataclass(frozen=True, eq=False)
 class SkipPast(Cut, Streamer):
-    """`find_rest` gives the child without its first `count` rows. `shuffle` is one that came after."""
+    """The child without its first `count` rows. `shuffle` is one that came after."""
 
     label = "skip"
     counts_rows = True
     on_shuffle = OnShuffle.ABSORB
     count: int
-    find_rest: Callable[[Context, Node, int], Node]
     _rest: list[Node] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
@@ -45,7 +44,7 @@ class SkipPast(Cut, Streamer):
         if not self._rest:
             # With the draws of epoch 0 too, or the rest would depend on the lap in which a resume first asks for it.
             first_look = replace(context.frozen(), visit=(0,), error_budget=ErrorBudget(quiet=True))
-            rest = self.find_rest(first_look, self.child, self.count + self.gaps)
+            rest = _rest_after(first_look, self.child, self.count + self.gaps)
             self._rest.append(shuffled(rest, self.shuffle) if self.shuffle else rest)
         return self._rest[0]
 
@@ -143,7 +142,7 @@ def take_from_endless(node: Node, start: int, stop: int) -> Node | None:
 def skip_by_finding_the_rest(node: Node, start: int, stop: int) -> Node | None:
     """`filter(f).skip(10)` becomes `skip(37).filter(f)`, once the tenth kept row has proved to be record 37."""
     if stop == END and isinstance(node, Source | Filter) and not node.counts_rows:
-        return SkipPast(node, start, _rest_after)
+        return SkipPast(node, start)
     return None
 
 

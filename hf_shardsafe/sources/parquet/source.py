@@ -13,7 +13,6 @@ from hf_shardsafe.errors import ShardError, StaleIndexError, printable, redact
 from hf_shardsafe.formats.base import BatchedRecords
 from hf_shardsafe.index.discovery import Level
 from hf_shardsafe.index.sharing import SharedScan
-from hf_shardsafe.limits import Limits
 from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.plan.hashing import Integers
@@ -25,7 +24,7 @@ from hf_shardsafe.sources.parquet.footers import Footers
 from hf_shardsafe.sources.parquet.spans import ReadOptions, SpanReader, lost_rows
 from hf_shardsafe.stopwatch import timed_reading
 from hf_shardsafe.storage.session import Session
-from hf_shardsafe.storage.shard import Shard
+from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 _NEAR_THE_START = 10_000
 _RECORD_OBJECT_BYTES = 400
@@ -44,8 +43,8 @@ class ParquetFiles(CountedSource):
         return self.footers.shards
 
     @property
-    def limits(self) -> Limits:
-        return self.footers.storage.limits
+    def storage(self) -> StorageConfig:
+        return self.footers.storage
 
     @property
     def row_bytes(self) -> int:
