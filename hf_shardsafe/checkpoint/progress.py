@@ -54,6 +54,8 @@ class Course:
     """The pipeline that finishes a resumed epoch, where that is not the one that the user has written."""
 
     node: Node
+    #: The keys that describe it in a state.
+    description: State
     #: The state version that began the epoch.
     rules: int = STATE_VERSION
 
@@ -83,6 +85,8 @@ class Details(NamedTuple):
     fixed_step: int = 0
     #: The `num_streams` of the latest steps, or 0.
     streams: int = 0
+    #: At most so many rows were given before the latest change, with which the history begins anew.
+    rows_before: int = 0
 
 
 def _no_ranks() -> RankTexts:
@@ -123,7 +127,7 @@ class Progress:
     @property
     def has_begun(self) -> bool:
         """Whether the epoch has had batches."""
-        return bool(self.history)
+        return bool(self.history or self.details.rows_before)
 
     @property
     def steps_taken(self) -> int:
@@ -133,7 +137,8 @@ class Progress:
     @property
     def rows_delivered(self) -> int:
         """At most: a short batch counts as a whole one."""
-        return sum(stage.topology.batch_size * stage.topology.world_size * stage.steps_of(0) for stage in self.history)
+        rows = (stage.topology.batch_size * stage.topology.world_size * stage.most_steps for stage in self.history)
+        return self.details.rows_before + sum(rows)
 
     def stored(self) -> State:
         details = {name: n for name, n in self.details._asdict().items() if n != Details._field_defaults[name]}

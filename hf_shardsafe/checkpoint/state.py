@@ -1,4 +1,4 @@
-"""The part of a saved state that says what it is a position in. docs/formats.md describes the rest.
+"""The keys of a saved state, and the errors for one that does not fit. docs/formats.md describes the format.
 
 Every state of a kind has the same keys, and no list in it holds a dict. `torch.distributed.checkpoint` flattens dicts,
 and only loads the keys that it finds in a fresh state.
@@ -6,19 +6,15 @@ and only loads the keys that it finds in a fresh state.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hf_shardsafe.checkpoint.data_marks import marks_of, what_changed
 from hf_shardsafe.errors import ShardSafeError, StateError, printable
-from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.source import sources_of
+from hf_shardsafe.pipeline.source import shard_count, sources_of
 from hf_shardsafe.pipeline.streaming import damaged_state
 from hf_shardsafe.plan.hashing import digest
-from hf_shardsafe.sources.shard_files import ShardFiles
 
 #: What `state_dict()` returns. It comes back from a file, so nothing is known of its values.
 State = dict[str, Any]
@@ -33,39 +29,14 @@ _KEYS: dict[str, dict[str, type]] = {
 _ITEMS = {"seeds": int, "shards": str}
 _ALSO_TAKEN: dict[type, Any] = {list: list | tuple, dict: Mapping}
 
-logger = logging.getLogger("hf_shardsafe")
-
 
 def refusal(what: str, saved: object, current: object, fix: str) -> StateError:
     return StateError(printable(f"Cannot resume: the state has {what} {saved!r}, but this run has {current!r}. {fix}"))
 
 
-def _catalogs(node: Node) -> list[Catalog]:
-    return [source.catalog for source in sources_of(node) if isinstance(source, ShardFiles)]
-
-
 def data_of(node: Node) -> str:
-    sources = _catalogs(node)
-    return f"{sum(len(catalog.shards) for catalog in sources)} shards, {digest([c.identity for c in sources])}"
-
-
-def _total_bytes(node: Node) -> int | None:
-    sizes = [catalog.listed_bytes for catalog in _catalogs(node)]
-    return None if None in sizes else sum(filter(None, sizes))
-
-
-def describe(node: Node, kind: str) -> State:
-    for catalog in _catalogs(node):
-        if catalog.wrong_count:  # a position past that shard would resume at another record
-            raise StateError(catalog.wrong_count)
-    return {
-        "version": STATE_VERSION,
-        "kind": kind,
-        "data": data_of(node),
-        "shards": [marks_of(catalog) for catalog in _catalogs(node)],
-        "steps": node.signature(),
-        "seeds": node.seeds(),
-    }
+    """The number of shards, and a digest that is the same wherever they lie."""
+    return f"{shard_count(node)} shards, {digest([source.identity for source in sources_of(node)])}"
 
 
 @contextmanager
@@ -105,39 +76,6 @@ def check_kind(state: object, kind: str) -> State:
     if state["version"] == STATE_VERSION:
         check_keys(dict(state), _KEYS[kind])
     return dict(state)
-
-
-def _data_refusal(state: State, node: Node) -> StateError | None:
-    same_files = "Use the same files in the same order, or start the epoch without this state."
-    sources = _catalogs(node)
-    finding = None
-    if len(state.get("shards", ())) == len(sources) and state["data"].split()[0] == data_of(node).split()[0]:
-        finding = next(filter(None, map(what_changed, sources, state["shards"])), None)
-    if state["data"] != data_of(node):
-        return refusal("the data", state["data"], data_of(node), f"{finding}. {same_files}" if finding else same_files)
-    if finding:
-        return StateError(printable(f"Cannot resume: since the state was saved, {finding}. {same_files}"))
-    if None not in (state.get("bytes"), _total_bytes(node)) and state["bytes"] != _total_bytes(node):
-        return refusal("a data size of", state["bytes"], _total_bytes(node), same_files)
-    return None
-
-
-def check_pipeline(state: State, node: Node, *, epoch_is_over: bool) -> bool:
-    """Refuse a state from other data or steps. Between two epochs the data may change: returns whether it has not."""
-    problem = _data_refusal(state, node)
-    if problem and not epoch_is_over:
-        raise problem
-    if problem:
-        message = "The data has changed since the state was saved (%s; now %s). Its epoch was over, so it is used."
-        logger.warning(message, printable(str(state["data"])), data_of(node))
-    elif state["steps"] != node.signature():
-        fix = "Apply the same steps."
-        if str(state["steps"]).count("bytes") != node.signature().count("bytes"):
-            fix += ' "bytes" means that no index was used, and index="off" asks for that.'
-        if tied := node.tied_to_topology():
-            fix += f" After {tied}, the world size must stay."
-        raise refusal("the steps", state["steps"], node.signature(), fix)
-    return problem is None
 
 
 def checked_seeds(saved: Sequence[int], node: Node) -> list[int]:

@@ -28,9 +28,9 @@ from hf_shardsafe.storage.shard import File
 from hf_shardsafe.storage.split_archives import advice_on_parts
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 SUFFIXES = ("gz", "bz2", "xz", "zst", "zstd", "lz4")
 _MAGIC = re.compile(

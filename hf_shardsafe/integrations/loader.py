@@ -45,6 +45,7 @@ class DataLoader(data.DataLoader[Any]):
         num_streams: Divide the data into so many streams, whatever the cluster. The job's batches, step by step in the
             order of the ranks, are then one sequence for any worker count and any world size that divides it.
         steps_per_epoch: Give epochs of this length, each continuing where the last one stopped.
+        allow_missing: Let a resume go on although shards or sources of the saved run are gone or rewritten.
         *args, **torch_options: As for `torch.utils.data.DataLoader`.
 
     Example:
@@ -64,6 +65,7 @@ class DataLoader(data.DataLoader[Any]):
         global_order: bool = False,
         num_streams: int | None = None,
         steps_per_epoch: int | None = None,
+        allow_missing: bool = False,
         **torch_options: Any,
     ) -> None:
         given, dataset = dataset, any_stream(dataset, "hf_shardsafe.DataLoader")
@@ -97,6 +99,7 @@ class DataLoader(data.DataLoader[Any]):
         # Under these names, Lightning finds the arguments when it makes a loader again in order to predict.
         self.rank, self.world_size, self.group = rank, world_size, group
         self.global_order, self.num_streams, self.steps_per_epoch = global_order, num_streams, steps_per_epoch
+        self.allow_missing = allow_missing
         self._dataset_epoch = dataset.epoch
         self._passes = Epochs(self._assignment, self._workers, self._options(), dataset.epoch)
         self._epochs = FixedEpochs(self._passes, steps_per_epoch, dataset.epoch) if steps_per_epoch else self._passes
@@ -128,7 +131,9 @@ class DataLoader(data.DataLoader[Any]):
 
     def _options(self) -> LoaderOptions:
         workers, batch_size = self.num_workers or 1, self.batch_size or 1
-        return LoaderOptions(workers, batch_size, self.drop_last, self.global_order, self.num_streams)
+        return LoaderOptions(
+            workers, batch_size, self.drop_last, self.global_order, self.num_streams, self.allow_missing
+        )
 
     def _catch_up(self) -> None:
         """Take in what was changed from outside: Lightning sets `worker_init_fn`, and users call `ds.set_epoch`."""
@@ -183,6 +188,8 @@ class DataLoader(data.DataLoader[Any]):
 
     def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
         """Continue from a saved position by seeking, on any world size, worker count and batch size.
+
+        The filters, maps, weights and shards may have changed too: each source goes on where it was.
 
         Args:
             state_dict: One rank's state, given to every rank. Where the ranks did not move in step, as in batch

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from hf_shardsafe.checkpoint import state
+from hf_shardsafe.checkpoint.description import copied, describe
 from hf_shardsafe.checkpoint.progress import Details, Progress
 from hf_shardsafe.checkpoint.restoring import Resumer, restore
 from hf_shardsafe.checkpoint.state import State
@@ -20,6 +21,8 @@ from hf_shardsafe.loading.planned import NO_STEP, BatchRows, PassOptions, Pinned
 from hf_shardsafe.loading.task import Order, Setting, Workers
 from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.plan.schedule import Topology
+
+logger = logging.getLogger("hf_shardsafe")
 
 
 class Assignment(Protocol):
@@ -51,6 +54,7 @@ class LoaderOptions:
     drop_last: bool
     global_order: bool
     num_streams: int | None = None
+    allow_missing: bool = False
 
 
 @dataclass
@@ -235,21 +239,27 @@ class Epochs:
 
     def state_dict(self, progress: Progress) -> State:
         workload = self._for_epoch(self._assignment.latest, progress)
-        return {**state.describe(workload.written, "loader"), "order": self._order(workload), **progress.stored()}
+        course = progress.details.course
+        described = copied(course.description) if course else describe(workload.settled, "loader")
+        return {**described, "order": self._order(workload), **progress.stored()}
 
     def load_state_dict(self, saved: object) -> None:
         self._assignment.current(common_seeds=True)
         workload = self._assignment.prepared()
         run = Resumer(
             written=workload.written,
+            settled=workload.settle,
             own_seeds=self._assignment.own_seeds,
             order_of=lambda node: self._order(workload.of(node)),
             begin=starting_point,
+            allow_missing=self.options.allow_missing,
         )
-        progress, seeds = restore(saved, run)
+        progress, seeds, report = restore(saved, run)
         if not (running := self._for_epoch(workload, progress)).is_planned:
             start = self._as_begun(running, progress)
             check_can_continue(running.node, start, self._topology(running), running.whole_split)
+        if report and not workload.whole_split.rank:
+            logger.warning("%s", report)
         if seeds is not None:
             self._assignment.use_seeds(seeds)
         self.progress = self._loaded = progress

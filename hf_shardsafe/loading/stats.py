@@ -19,9 +19,11 @@ from hf_shardsafe.loading.epochs import Epochs
 from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.origin import origin_of
+from hf_shardsafe.pipeline.resumed.joins import Refill
 from hf_shardsafe.pipeline.source import Source, sources_of, wait_seconds
 from hf_shardsafe.pipeline.streaming import Element, Row
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.sources.relisted import Relisted
 from hf_shardsafe.stopwatch import COLLATE, DECODE, READ, Stopwatch, current
 from hf_shardsafe.storage.shard import traffic
 
@@ -147,6 +149,7 @@ def _patience(node: Node) -> float:
 
 def _name_of(source: Source) -> str:
     """The shard's URL, or what the URLs of several begin with."""
+    source = source.real or source if isinstance(source, Relisted) else source
     urls = [shard.public_url for shard in source.shards]
     return redact(os.path.commonprefix(urls)) + "*" * (len(urls) > 1)  # noqa: RUF071 - a part of a name is meant
 
@@ -166,7 +169,7 @@ def counting_sources(node: Node) -> Node:
 
     def counted(child: Node) -> Node:
         names = set(map(_name_of, sources_of(child)))
-        if len(names) == 1:
+        if len(names) == 1 and not isinstance(child, Refill):  # which its mix must see
             return Map(child, _CountRows(names.pop(), has_gaps=child.is_indexed and not child.is_dense))
         return child.with_inputs(*map(counted, child.inputs))
 

@@ -32,8 +32,10 @@ class Channel:
 class Workload:
     """The loader divides `node` by `split`. `built_in` is a split that `node` already holds."""
 
-    #: The pipeline before it is set up for reading. States describe this one.
     written: Node
+    #: Finds out where a `take` or a `skip` cuts, which may take reading.
+    settle: Callable[[Node], Node]
+    #: Sets the decoders up for the loader.
     for_reading: Callable[[Node], Node]
     split: RankInfo
     built_in: RankInfo
@@ -45,8 +47,13 @@ class Workload:
     _latest_other: dict[Node, Workload] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
+    def settled(self) -> Node:
+        """The pipeline that states describe."""
+        return self.settle(self.written)
+
+    @cached_property
     def node(self) -> Node:
-        return self.for_reading(self.written)
+        return self.for_reading(self.settled)
 
     @property
     def whole_split(self) -> RankInfo:

@@ -62,23 +62,25 @@ def test_a_change_that_keeps_the_size_and_the_time_is_noticed(tmp_path, index):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "links"])
-def test_a_long_list_without_an_index(hub, place):
-    """It is sampled when the state is loaded. The shard that the position lies in is checked when it is opened."""
-    files = write_shards(hub.root, [2] * 260)
-    files = files if place == "local" else f"{hub.files_url}/shard-{{000..259}}.tar"
+def test_each_shard_of_a_long_list_is_compared(hub, place):
+    files = write_shards(hub.root, [2] * 300)
+    files = files if place == "local" else f"{hub.files_url}/shard-{{000..299}}.tar"
     state = state_after(DataLoader(load(files, index="off"), 1), 3)
+    for number in range(280, 288):
+        (hub.root / f"shard-{number}.tar").write_bytes(records([2 * number + 1, 2 * number]))
+    with pytest.raises(StateError, match=r"shard-280\.tar has other content; .*; and 5 more"):
+        DataLoader(load(files, index="off"), 1).load_state_dict(state)
 
-    def resume():
-        loader = DataLoader(load(files, index="off"), 1)
-        loader.load_state_dict(state)
-        next(iter(loader))
 
-    (hub.root / "shard-001.tar").write_bytes(records(range(900, 920)))
-    with pytest.raises(StateError, match=r"shard-001\.tar ha[sd]"):
-        resume()
-    write_shards(hub.root, [2] * 260, first=100_000)
-    with pytest.raises(StateError, match=r"shard-000\.tar to \S*shard-001\.tar has"):
-        resume()
+def test_records_that_change_places_in_the_middle_of_a_large_shard(tmp_path):
+    def write(order):
+        (tmp_path / "0.tar").write_bytes(pack([member for n in order for member in members_of(n, payload=3000)]))
+
+    write(range(100))
+    state = state_after(DataLoader(load(tmp_path / "0.tar").select_columns("cls"), 4), 3)
+    write([*range(40), *reversed(range(40, 60)), *range(60, 100)])
+    with pytest.raises(StateError, match=r"0\.tar has other content"):
+        DataLoader(load(tmp_path / "0.tar"), 4).load_state_dict(state)
 
 
 @pytest.mark.parametrize("index", INDEXES)
@@ -94,15 +96,12 @@ def test_a_copy_of_the_data_resumes(tmp_path, hub, index):
 @pytest.mark.parametrize("steps", [None, 10], ids=["after the loop", "at the last batch"])
 def test_shards_may_be_added_between_epochs(tmp_path, index, steps, caplog):
     files = write_shards(tmp_path, [20, 20])
-    within = state_after(DataLoader(load(files, index=index).shuffle(seed=0), 4), 9)
     at_the_end = state_after(DataLoader(load(files, index=index).shuffle(seed=0), 4), steps)
     write_shards(tmp_path, [20, 20, 7])
     loader = DataLoader(load(files, index=index).shuffle(seed=0), 4)
-    with pytest.raises(StateError, match=r"2 shards.*3 shards"):
-        loader.load_state_dict(within)
     with caplog.at_level(logging.WARNING, "hf_shardsafe"):
         loader.load_state_dict(at_the_end)
-    assert "The data has changed" in caplog.text
+    assert "Its epoch was over" in caplog.text
     assert loader.epoch == 1
     assert sorted(flat(batches(loader))) == list(range(47))
 

@@ -104,7 +104,7 @@ def test_resume_on_the_same_topology_gives_the_same_batches(uneven, workers, ste
     dataset, options = load(uneven).shuffle(seed=2, buffer_size=12), {"batch_size": 4, "num_workers": workers}
     whole, _ = run(dataset, 3, **options)
     _, state = run(dataset, 3, steps=steps, **options)
-    assert len(json.dumps(state)) < 500
+    assert len(json.dumps(state)) < 1200
     assert run(dataset, 3, state, **options)[0] == [one[steps:] for one in whole]
 
 
@@ -159,9 +159,8 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
     other = write_shards(tmp_path / "other", [50, 30, 20, 3], first=500)
     for target, saved, words in [
         (load(uneven).shuffle(seed=12), state, r"seeds \[11\].*\[12\]"),
-        (load(other).shuffle(seed=11), state, f"{state['data']}.*4 shards"),
-        (load(uneven).shuffle(seed=11, buffer_size=5), state, r"1000.*5"),
-        (load(uneven, index="off").shuffle(seed=11), state, r"offsets.*bytes"),
+        (load(other).shuffle(seed=11), state, r"shard-000\.tar is gone.*allow_missing=True"),
+        (dataset.skip(5), state, r"'all records'.*skip\(5\)"),
         (dataset, {**state, "version": 4}, r"version 4.*3"),
         (dataset, dataset.reshard().state_dict(), r"'dataset'.*'loader'"),
         (dataset, {**state, "history": [{}]}, "damaged"),

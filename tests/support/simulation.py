@@ -154,6 +154,7 @@ def simulate(
     epoch=0,
     num_streams=None,
     steps_per_epoch=None,
+    **options,
 ):
     """`dataset` may be a function of the rank, for one that is split already. `steps` may be a list, for each rank."""
     run, before_leaving = Run(), threading.Barrier(ranks)
@@ -161,9 +162,11 @@ def simulate(
     def rank_main(rank):
         spec = spec_of(dataset(rank), "") if callable(dataset) else spec_of(dataset, "").split_again(rank, ranks)
         channel = Channel(JobStore(run.store, "job", True), 10, ranks, lambda: None) if group and ranks > 1 else None
-        options = LoaderOptions(workers, batch_size, drop_last, global_order=False, num_streams=num_streams)
+        chosen = LoaderOptions(
+            workers, batch_size, drop_last, **{"global_order": False, **options}, num_streams=num_streams
+        )
         spec = spec.alike_on_any_cluster() if num_streams else spec
-        epochs = Epochs(FixedAssignment(spec, channel), WorkersInTurn(), options, epoch)
+        epochs = Epochs(FixedAssignment(spec, channel), WorkersInTurn(), chosen, epoch)
         outer = FixedEpochs(epochs, steps_per_epoch, epoch) if steps_per_epoch else epochs
         if state:
             outer.load_state_dict(state)

@@ -1,6 +1,6 @@
 """The one door for states of earlier versions. Nothing outside this package knows their forms or their rules.
 
-An `upgraded_*` function gives a state in today's form. Its `rules` still name the version that began the epoch, and
+These functions give the parts of a state in today's form. Its `rules` still name the version that began the epoch, and
 `under_rules` rewrites a pipeline to finish that epoch as it was begun.
 """
 
@@ -10,14 +10,18 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hf_shardsafe.checkpoint.description import SavedPipeline
 from hf_shardsafe.checkpoint.legacy import positions_1
+from hf_shardsafe.checkpoint.legacy.marks_2 import problem_with as problem_with
 from hf_shardsafe.checkpoint.legacy.rules_1 import with_steps_of_version_1
 from hf_shardsafe.checkpoint.legacy.rules_2 import upgraded_position, with_steps_of_version_2
 from hf_shardsafe.checkpoint.legacy.shards_1 import with_shards_of_version_1
+from hf_shardsafe.checkpoint.legacy.steps_2 import skeleton_of_version_2
 from hf_shardsafe.checkpoint.progress import RankProgress, from_words, to_words
 from hf_shardsafe.checkpoint.state import STATE_VERSION, State, check_keys, reading_a_state
+from hf_shardsafe.errors import StateError
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.streaming import Consumer, Position, dump_position, load_position
+from hf_shardsafe.pipeline.streaming import Consumer, Position, damaged_state, dump_position, load_position
 from hf_shardsafe.reader.context import Context, reading
 
 _COMMON_1 = {"data": str, "bytes": object, "steps": str, "seeds": list, "epoch": int}
@@ -42,8 +46,6 @@ def under_rules(node: Node, rules: int, data: str | None = None) -> Node:
 
 def rules_of_loader(state: State) -> int:
     """The version whose rules the epoch of a loader's state follows."""
-    if state["version"] < STATE_VERSION:
-        check_keys(state, _KEYS[state["version"], "loader"])
     if state["version"] == 1:
         return 1
     with reading_a_state():
@@ -51,17 +53,31 @@ def rules_of_loader(state: State) -> int:
     return STATE_VERSION if rules == 2 and not state["history"] else rules
 
 
-def upgraded_loader_state(state: State, node: Node) -> State:
-    """`node` is the pipeline `under_rules` of the state."""
+def with_todays_progress(state: State) -> State:
+    """A loader's state with its `history` and `details` in today's form. Its `ranks` are left for `upgraded_ranks`."""
     if state["version"] == STATE_VERSION:
         return state
-    rules = rules_of_loader(state)
+    check_keys(state, _KEYS[state["version"], "loader"])
+    if state["version"] == 2:
+        return {**state, "ranks": []}
     with reading_a_state():
-        if state["version"] == 1:
-            history, details = [to_words(dict(stage)) for stage in state["history"]], {}
-        else:
-            history, details = state["history"], from_words(state["details"])
-    return {**state, "history": history, "details": to_words({**details, "rules": rules}), "ranks": []}
+        return {**state, "history": [to_words(dict(stage)) for stage in state["history"]], "details": "", "ranks": []}
+
+
+def saved_pipeline(state: State, rules: int, node: Node, saved: SavedPipeline | None) -> SavedPipeline:
+    """The pipeline of a loader's state, for a resume after a change. `saved` is that of a state of today's version."""
+    if rules == 1:
+        problem = None if saved else problem_with(state, node)
+        raise problem or StateError(
+            "Cannot resume: nothing may change within an epoch that a state of version 1 began."
+        )
+    if saved:
+        return saved
+    with reading_a_state():
+        skeleton = skeleton_of_version_2(state, node)
+    if skeleton is None:
+        raise problem_with(state, node) or damaged_state()
+    return SavedPipeline(None, skeleton, skeleton)
 
 
 def upgraded_ranks(state: State, node: Node) -> list[str | None]:
@@ -72,7 +88,8 @@ def upgraded_ranks(state: State, node: Node) -> list[str | None]:
         return list(state["ranks"])
     with reading_a_state():
         has_moved = len(state["history"]) > 1 or "redistributions" in state["details"]
-        has_moved = has_moved or any(RankProgress.workers_in(text or "") > 1 for text in state["ranks"])
+        # Version 2 did not count it when a lone rank's workers took over each other's rows.
+        has_moved = has_moved or (len(state["ranks"]) == 1 and RankProgress.workers_in(state["ranks"][0]) > 1)
         return [text and _upgraded_rank(text, has_moved) for text in state["ranks"]]
 
 

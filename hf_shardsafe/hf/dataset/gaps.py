@@ -61,6 +61,12 @@ def counted_past_gaps(node: Node) -> Node:
     return _applied(layers, _resolved(below, layers))
 
 
+def with_settled_cuts(node: Node) -> Node:
+    """Like `counted_past_gaps`, and the cuts then stay as they are, whatever steps are put around them."""
+    node = counted_past_gaps(node)
+    return node.map_tree(lambda step: replace(step, uncut=None) if isinstance(step, Cut) and step.uncut else step)
+
+
 def _peeled(node: Node) -> tuple[list[Map], Node]:
     """The maps that a cut moves below, the lowest first, and their input."""
     maps: list[Map] = []

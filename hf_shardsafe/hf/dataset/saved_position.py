@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_shardsafe.checkpoint import legacy, state
+from hf_shardsafe.checkpoint.description import describe
+from hf_shardsafe.checkpoint.restoring import check_dataset
 from hf_shardsafe.checkpoint.state import State
 from hf_shardsafe.errors import StateError
 from hf_shardsafe.hf.dataset.spec import DatasetSpec
@@ -65,7 +67,7 @@ class SavedPosition:
 
     def stored(self, spec: DatasetSpec, node: Node) -> State:
         return {
-            **state.describe(node, "dataset"),
+            **describe(node, "dataset"),
             "seeds": list(self.seeds),
             "epoch": self.epoch,
             "world_size": spec.whole_split.world_size,
@@ -78,7 +80,7 @@ class SavedPosition:
         saved = legacy.upgraded_dataset_state(state.check_kind(given, "dataset"))
         position = cls._of_this_rank(saved, spec)
         node = legacy.under_rules(spec.node, position.rules, saved["data"])
-        state.check_pipeline(saved, node, epoch_is_over=position.finished)
+        check_dataset(saved, node, epoch_is_over=position.finished)
         seeds, place = state.checked_seeds(position.seeds, node), None
         if not position.finished and (consumer := position._saver(spec)):
             place = legacy.upgraded_reader(saved, position.position, node.with_seeds(seeds), consumer)

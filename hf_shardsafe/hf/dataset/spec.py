@@ -15,7 +15,7 @@ from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.job import UNSPLIT, RankInfo, checked_split
 from hf_shardsafe.errors import JobError, Once
 from hf_shardsafe.hf.dataset import preparing
-from hf_shardsafe.hf.dataset.gaps import counted_past_gaps
+from hf_shardsafe.hf.dataset.gaps import counted_past_gaps, with_settled_cuts
 from hf_shardsafe.hf.ranks import BorrowedFeatures, send_pending
 from hf_shardsafe.hf.transforms.cast import Unpack
 from hf_shardsafe.hf.transforms.decoders import codec_of, retargeted
@@ -158,7 +158,9 @@ class DatasetSpec:
 
     def workload(self, channel: Channel | None) -> Workload:
         """What `hf_shardsafe.DataLoader` reads."""
-        return Workload(self.node, self._for_reading, self.split, self.built_in, self.remainder, channel)
+        return Workload(
+            self.node, with_settled_cuts, self._for_reading, self.split, self.built_in, self.remainder, channel
+        )
 
     def _for_reading(self, node: Node) -> Node:
         return replace(self, node=node).node_to_read(self.output_format)

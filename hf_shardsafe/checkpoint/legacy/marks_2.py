@@ -1,4 +1,4 @@
-"""Short digests of each shard, so that a resume can tell which one has changed, and how.
+"""Comparing a state of version 1 or 2 with a pipeline. Version 2 has short digests of each shard.
 
 They are stored as text such as "sizes:0a1b2c3d records:9f8e7d6c": four hex digits for each shard, or for each group
 of neighbours in a long list. What one side does not know is left out, and is not compared.
@@ -12,10 +12,14 @@ from contextlib import closing
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from hf_shardsafe.errors import redact
+from hf_shardsafe.checkpoint.state import State, data_of, refusal
+from hf_shardsafe.errors import StateError, printable, redact
 from hf_shardsafe.index.catalog import Catalog
+from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.hashing import digest
 from hf_shardsafe.plan.runs import even_part
+from hf_shardsafe.sources.shard_files import ShardFiles
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, split_folder
 
@@ -107,13 +111,6 @@ def _computed(catalog: Catalog, name: str, aspect: _Aspect) -> str:
     return known[name]
 
 
-def marks_of(catalog: Catalog) -> str:
-    """Never scans: records that have not been counted yet are left out."""
-    aspects = {name: aspect for name, aspect in _aspects(catalog).items() if name != "records" or catalog.counted}
-    marks = {name: _computed(catalog, name, aspect) for name, aspect in aspects.items()}
-    return " ".join(f"{name}:{text}" for name, text in marks.items() if text)
-
-
 def what_changed(catalog: Catalog, saved_marks: str) -> str | None:
     """A sentence on the first shard that differs. None if none does, or if their number does."""
     saved = dict(part.partition(":")[::2] for part in saved_marks.split())
@@ -129,3 +126,36 @@ def what_changed(catalog: Catalog, saved_marks: str) -> str | None:
             others = f", as do at least {len(changed) - 1} more" if len(changed) > 1 else ""
             return f"{which} {aspect.finding}{others}"
     return None
+
+
+def has_these_marks(catalog: Catalog, saved_marks: str) -> bool:
+    names = _computed(catalog, "names", _aspects(catalog)["names"])
+    return f"names:{names}" in saved_marks.split() and what_changed(catalog, saved_marks) is None
+
+
+def data_problem(state: State, node: Node) -> StateError | None:
+    same_files = "A state of an earlier release needs the same files, until its epoch ends or a new state is saved."
+    catalogs = [source.catalog for source in sources_of(node) if isinstance(source, ShardFiles)]
+    finding = None
+    if len(state.get("shards", ())) == len(catalogs) and state["data"].split()[:1] == data_of(node).split()[:1]:
+        finding = next(filter(None, map(what_changed, catalogs, state["shards"])), None)
+    if state["data"] != data_of(node):
+        return refusal("the data", state["data"], data_of(node), f"{finding}. {same_files}" if finding else same_files)
+    if finding:
+        return StateError(printable(f"Cannot resume: since the state was saved, {finding}. {same_files}"))
+    sizes = [catalog.listed_bytes for catalog in catalogs]
+    if None not in (state.get("bytes"), *sizes) and state["bytes"] != (total := sum(filter(None, sizes))):
+        return refusal("a data size of", state["bytes"], total, same_files)
+    return None
+
+
+def problem_with(state: State, node: Node) -> StateError | None:
+    """Why the state is not one of this very pipeline, if it is not."""
+    if problem := data_problem(state, node):
+        return problem
+    if state["steps"] == node.signature():
+        return None
+    fix = "Apply the same steps until its epoch ends."
+    if state["steps"].count("bytes") != node.signature().count("bytes"):
+        fix += ' "bytes" means that no index was used, and index="off" asks for that.'
+    return refusal("the steps", state["steps"], node.signature(), fix)
