@@ -84,6 +84,14 @@ def test_equal_steps_and_a_resume_on_other_ranks(kind, files, index):
     assert sorted(before.rows + after.rows_without_padding) == ALL
 
 
+@pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
+def test_a_resume_after_a_file_was_added(kind, files, tmp_path):
+    before = simulate(load(files, kind).shuffle(seed=0, buffer_size=50), 3, steps=9)
+    write_rows(tmp_path / "data" / f"added.{SUFFIXES[kind]}", rows_of(len(ALL), 46), row_group_size=10)
+    after = simulate(load(files, kind).shuffle(seed=0, buffer_size=50), 2, state=before.states[0])
+    assert sorted(before.rows + after.rows_without_padding) == list(range(400))
+
+
 def test_a_shuffle_mixes_and_follows_the_epoch(kind, files):
     dataset = load(files, kind).shuffle(seed=0)
     first, second = by_rank(dataset, 2, epoch=0), by_rank(dataset, 2, epoch=1)
