@@ -23,6 +23,7 @@ SECTIONS = [
     "memory",
     "shuffling",
     "planning",
+    "states",
     "agreement",
     "remote",
     "clips",
