@@ -22,7 +22,7 @@ from hf_shardsafe.checkpoint.matching import (
     what_became_of,
     with_sources,
 )
-from hf_shardsafe.checkpoint.outline import shape
+from hf_shardsafe.checkpoint.outline import is_opaque, shape
 from hf_shardsafe.checkpoint.progress import Course, Details, Progress, RankProgress, streams_in_turn
 from hf_shardsafe.checkpoint.reviving import Reviver
 from hf_shardsafe.checkpoint.state import checked_seeds, refusal
@@ -168,6 +168,8 @@ class _Comparison:
         in_place = np.array_equal(self.reviver.numbers(old.listing, place), np.arange(len(old.listing)))
         if in_place and not numbers:
             return []
+        if self._blocks_of_tokens(place) and (self.reviver.numbers(old.listing, place) >= 0).all():
+            return numbers
         # Shards that are added at the end lie wholly on one side of a cut.
         is_plain_cut = unit and not new.numberer and isinstance(unit.inputs[0], Source) and not unit.inputs[0].shuffle
         if in_place and unit and is_plain_cut and not old.listing.subset and (bounds := bounds_of(unit)):
@@ -182,21 +184,27 @@ class _Comparison:
             )
         )
 
-    def added(self, new: Node) -> dict[int, Source]:
-        """For each known source that has new shards, a source of just those."""
-        added = {}
+    def _blocks_of_tokens(self, place: int) -> Node | None:
+        """The step that cuts a source's stored tokens into blocks, if no other counts them."""
+        entry = self.news[place]
+        return entry.selector if entry.selector and is_opaque(entry.selector) and not entry.numberer else None
+
+    def added(self, new: Node) -> dict[int, Node]:
+        """For each known source that has new shards, the records or the blocks of tokens of just those."""
+        added: dict[int, Node] = {}
         for source in sources_of(new):
             now = self.listings[source.place]
             if source.place not in self.olds:
-                self.report.append(f"{_named(now).capitalize()} is new, and starts at its beginning.")
+                self.report.append(f"New, and read from its beginning: {_named(now)}.")
                 continue
             if source.place not in self.in_use:
-                self.report.append(f"{_named(now).capitalize()} is back, and goes on where it was.")
+                self.report.append(f"Back, and read from where it was: {_named(now)}.")
             if (before := self.olds[source.place].listing.level) != now.level:
                 self.report.append(f"The index level of {_named(now)} is {now.level!r}. This lap ends at {before!r}.")
             if numbers := self.new_shards(source.place):
                 part = relisted(now.only(numbers), source.place)
-                added[source.place] = bound(part, source, now, np.array(numbers))
+                shards, blocks = bound(part, source, now, np.array(numbers)), self._blocks_of_tokens(source.place)
+                added[source.place] = blocks.with_inputs(shards) if blocks else shards
                 self.report.append(f"{len(numbers):,} new shard(s), from {now.name_of(numbers[0])} on, are blended in.")
         return added
 

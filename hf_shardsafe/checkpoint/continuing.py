@@ -126,7 +126,7 @@ class Continuation:
     known: frozenset[int]
     unchanged: frozenset[int]
     #: For a known source, its new shards as a source of their own.
-    added: Mapping[int, Source]
+    added: Mapping[int, Node]
     #: A lap that no "all_exhausted" mix has reached.
     unused_lap: int
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from hf_shardsafe.formats.base import Record
+from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.offsets import Offsets
 from hf_shardsafe.pipeline.indexed import Indexed, NodeRead
 from hf_shardsafe.pipeline.node import OneInput
@@ -17,6 +19,7 @@ from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.plan.runs import END, WHOLE, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.indexed_shards import IndexedShards
+from hf_shardsafe.sources.relisted import RelistedCounts
 from hf_shardsafe.storage.session import Session
 
 
@@ -26,7 +29,7 @@ class TokenBlocks(OneInput, Indexed):
 
     label = "token_blocks"
     handles_rows = True
-    child: IndexedShards
+    child: IndexedShards | RelistedCounts
     shape: BlockShape
     tokens: Callable[[Record], Tokens]
     #: The option of `load_dataset`, for a later `map` that skips failures.
@@ -36,10 +39,19 @@ class TokenBlocks(OneInput, Indexed):
     def settings(self) -> list[object]:
         return [self.shape.column, self.shape.size]
 
+    @cached_property
+    def _files(self) -> tuple[Catalog, Sequence[int]]:
+        """The catalog, and the number there of each of the child's shards."""
+        if isinstance(self.child, IndexedShards):
+            return self.child.catalog, range(len(self.child.shards))
+        assert isinstance(self.child.real, IndexedShards)
+        return self.child.real.catalog, self.child.numbers.tolist()
+
     def _ends(self, session: Session) -> Integers:
         if not self._shard_ends:
-            catalog = self.child.catalog
-            totals = [catalog.entry(session, number).measured for number in range(len(catalog.counts(session)))]
+            catalog, numbers = self._files
+            catalog.counts(session)  # which scans the shards side by side
+            totals = [catalog.entry(session, number).measured for number in numbers]
             self._shard_ends.append(np.cumsum([0, *totals]))
         return self._shard_ends[0]
 
@@ -48,13 +60,13 @@ class TokenBlocks(OneInput, Indexed):
 
     def locate(self, session: Session, token: int) -> tuple[int, int]:
         """The record that holds a token, and the token's place in it."""
-        catalog, ends = self.child.catalog, self._ends(session)
+        (catalog, numbers), ends = self._files, self._ends(session)
         number = int(ends.searchsorted(token, "right")) - 1
         token -= int(ends[number])
-        record, page = int(catalog.ends(session)[number] - catalog.counts(session)[number]), 0
+        record, page = int(self.child.ends(session)[number] - self.child.counts(session)[number]), 0
         while True:
             # A scan that measures keeps each record's measure where an index has the checksum of its key.
-            token_counts = Offsets(catalog, session).page(number, page).key_checksums
+            token_counts = Offsets(catalog, session).page(numbers[number], page).key_checksums
             passed = np.concatenate([[0], token_counts.cumsum(dtype=np.int64)])
             if token < passed[-1]:
                 index = int(passed.searchsorted(token, "right")) - 1
@@ -82,4 +94,4 @@ class TokenBlocks(OneInput, Indexed):
                 if not (count := count - 1):
                     return
             offset = 0
-        raise self.child.catalog.stale(0, "a shard holds fewer tokens than were counted")
+        raise self._files[0].stale(0, "a shard holds fewer tokens than were counted")

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, interleave_datasets
 from datasets.distributed import split_dataset_by_node
-from support.shard_cases import pack
+from support.shard_cases import npy, pack
 from support.shards import flat, load, members_of, write_shards
 from support.simulation import simulate
 
@@ -273,6 +273,21 @@ def test_tokens_stay_exact_when_the_mix_and_the_shards_below_a_packer_change(sha
         seen.update(run.rows)
         state = run.states[0]
     assert seen == Counter(t for n in [*range(150), *range(1000, 1150)] for t in tokens({"cls": n})["cls"].tolist())
+
+
+def test_shards_are_added_to_stored_tokens(tmp_path):
+    write_shards(tmp_path, [30] * 4, members=lambda n: [(f"{n}.cls.npy", npy(np.arange(6 * n, 6 * n + 6)))])
+
+    def blocks(numbers):
+        documents = load([str(tmp_path / f"shard-00{number}.tar") for number in numbers], remainder="keep")
+        packed = hf_shardsafe.token_blocks(documents, "cls.npy", 4).shuffle(seed=0, buffer_size=9)
+        return packed.map(lambda row: {"cls": row["cls.npy"].tolist()})
+
+    rows, state = [], None
+    for ranks, steps, numbers in [(2, 3, [1, 3]), (3, 2, [1, 2, 3]), (1, 4, [1, 2, 3]), (2, None, range(4))]:
+        run = simulate(blocks(numbers), ranks, state=state, steps=steps, group=False)
+        rows, state = rows + run.rows, run.states[0]
+    assert sorted(rows) == list(range(720))
 
 
 @pytest.mark.parametrize("kind", ["parquet", "json", "stock"])
