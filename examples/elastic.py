@@ -1,8 +1,10 @@
-"""`make demo-elastic`: a filtered job on shards with no index loses a machine, and finishes on the two that are left.
+"""`make demo-elastic`: a job on shards with no index loses a machine, and finishes its epoch on the two that are left.
 
-Three torchrun agents stand for the machines. The checkpoint lists the records that the model has been trained on.
+Meanwhile a shard has arrived, and a blocklist. Three torchrun agents stand for the machines. The checkpoint lists the
+records that the model has been trained on.
 """
 
+import logging
 import os
 import signal
 import socket
@@ -18,11 +20,15 @@ import torch.distributed as dist
 import hf_shardsafe
 
 MACHINES, FAILING_STEP = 3, 8
+LATE_SHARD = "train-001.tar"
 
 
 def load(folder: Path):
     dataset = hf_shardsafe.load_dataset(str(folder / "shards"), split="train", streaming=True, index="off")
     dataset = dataset.shuffle(seed=0).filter(lambda row: row["cls"] < 6)
+    if (folder / "blocklist.txt").exists():
+        blocked = set((folder / "blocklist.txt").read_text().split())
+        dataset = dataset.filter(lambda row: row["__key__"] not in blocked)
     return dataset.map(digits.to_tensors, remove_columns=dataset.column_names)
 
 
@@ -42,7 +48,9 @@ def train(folder: Path) -> None:
 
     for step, batch in enumerate(loader, first_step):
         if step == FAILING_STEP and os.environ["MACHINE"] == str(MACHINES - 1):
-            print(f"a machine fails at step {step}", flush=True)
+            print(f"a machine fails at step {step}, and a shard and a blocklist arrive", flush=True)
+            (folder / LATE_SHARD).rename(folder / "shards" / LATE_SHARD)
+            (folder / "blocklist.txt").write_text(" ".join(f"{number:04d}" for number in range(0, 1797, 10)))
             os.kill(os.getppid(), signal.SIGKILL)  # its torchrun agent
             os._exit(1)
         optimizer.zero_grad()
@@ -73,6 +81,7 @@ def start_machine(number: int, port: int, folder: Path) -> subprocess.Popen:
 
 def main(folder: Path) -> None:
     digits.write_shards(folder / "shards")
+    (folder / "shards" / LATE_SHARD).rename(folder / LATE_SHARD)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -84,7 +93,7 @@ def main(folder: Path) -> None:
 
     kept = {row["number"] for row in load(folder)}
     seen = torch.load(folder / "checkpoint.pt", weights_only=True)["seen"]
-    print(f"the filter keeps {len(kept)} records: {len(kept - set(seen))} lost, {len(seen) - len(set(seen))} repeated")
+    print(f"the filters keep {len(kept)} records: {len(kept - set(seen))} lost, {len(seen) - len(set(seen))} repeated")
 
 
 if __name__ == "__main__":
@@ -92,6 +101,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(scratch))
     else:
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")  # where rank 0 says what has changed
         dist.init_process_group("gloo")
         train(Path(sys.argv[1]))
         digits.leave_job()
