@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hf_shardsafe.checkpoint.matching import matched_shards, places_in
-from hf_shardsafe.checkpoint.outline import Stub, is_held_documents, is_plain, shape, stored_fields
+from hf_shardsafe.checkpoint.outline import Stub, holds_rows, is_held_documents, is_plain, shape, stored_fields
 from hf_shardsafe.pipeline.batch import Batch
+from hf_shardsafe.pipeline.filter import Filter
 from hf_shardsafe.pipeline.map import RowOp, awaits, mapped
 from hf_shardsafe.pipeline.node import ManyInputs, Node, work_of
 from hf_shardsafe.pipeline.rank_split import RankSplit
@@ -41,6 +42,17 @@ def on_inputs(node: Node, inputs: Sequence[Node]) -> Node:
     return node.with_inputs(*inputs)
 
 
+def _is_filter(node: Node) -> bool:
+    """Whether it is a filter with no position of its own, or the stub of one."""
+    return node.label == Filter.label and not node.counts_rows
+
+
+def _without_filters(node: Node) -> Node:
+    return (
+        _without_filters(node.inputs[0]) if _is_filter(node) else node.with_inputs(*map(_without_filters, node.inputs))
+    )
+
+
 def _first_step(old: Node) -> Node:
     while isinstance(old, ALTERNATIVES) or is_plain(old):
         old = old.inputs[0]
@@ -52,6 +64,7 @@ class Reviver:
     """`listings` are those of today's sources, by their place."""
 
     listings: Sequence[Listing]
+    may_refilter: bool = False
     _numbers: dict[tuple[Listing, int], Integers] = field(default_factory=dict)
 
     def numbers(self, listing: Listing, place: int) -> Integers:
@@ -68,20 +81,25 @@ class Reviver:
 
     def revived(self, old: Node, new: Node, packer: PackedTokens | None = None) -> Node | None:
         """The order and the selection of `old`, with the functions of `new`. None if their steps or shards differ."""
+        # A packing step knows its documents by their checksums, so filters right below it may come and go.
+        may_refilter = packer is not None and not any(
+            holds_rows(step) and not is_held_documents(step) for step in old.walk()
+        )
         try:
-            node = self._revived(old, new, packer)
+            node = replace(self, may_refilter=may_refilter)._revived(old, new, packer)
         except _MisfitError:
             return None
-        return node if shape(node) == shape(old) else None
+        shapes = {shape(_without_filters(one) if may_refilter else one) for one in (node, old)}
+        return node if len(shapes) == 1 else None
 
     def _revived(self, old: Node, new: Node, packer: PackedTokens | None) -> Node:
         """`packer` is the packing step right above, if there is one."""
-        if is_plain(old):
+        if is_plain(old) or (self.may_refilter and _is_filter(old)):
             return self._revived(old.inputs[0], new, packer)
         if not places_in(old):
             return old
         first = _first_step(old)
-        is_transparent = is_plain(new) or awaits(new)
+        is_transparent = is_plain(new) or awaits(new) or (self.may_refilter and _is_filter(new))
         if isinstance(first, Stub) and (is_held_documents(first) or (first.traits.awaits and awaits(new))):
             is_transparent = False
         if is_transparent and not isinstance(old, Refill):

@@ -201,6 +201,13 @@ def _checksum(tokens: Tokens) -> int:
     return zlib.crc32(tokens.astype("<i8").tobytes())
 
 
+def _rows_within(stream: Stream, end: Position | None) -> Iterator[Row]:
+    """The rows up to `end`, without the one beyond it that the stream steps to if a filter now drops the last."""
+    for row in rows_until(stream, end):
+        if falls_short(stream, end) or has_passed(end, stream.position()):
+            yield row
+
+
 class _Document(NamedTuple):
     """The tokens to give, and where they lie. `place` only gets its checksum if a block ends inside them."""
 
@@ -224,11 +231,17 @@ class _Cursor:
 
     def _find_again(self, held: HeldTokens) -> Iterator[_Document]:
         """The rest of a document. If it is no longer the same, all that its stretch now holds is given."""
-        for row in rows_until(self._stream_at(held.start), held.end):
+        has_others = has_changed = False
+        below = self._stream_at(held.start)
+        for row in _rows_within(below, held.end):
+            has_others, has_changed = True, not falls_short(below, held.end)
             if _checksum(tokens := row[self._step.shape.column]) == held.checksum:
                 yield _Document(tokens[held.first : held.first + held.tokens], held)
                 return
-        note_other_rows(self._context, "token_blocks()", 1)
+        if not has_others:  # a filter drops it now
+            return
+        if has_changed:
+            note_other_rows(self._context, "token_blocks()", 1)
         if not self._held and held.end == self._input:
             self._input = held.start
         else:
@@ -237,7 +250,7 @@ class _Cursor:
     def _first_of(self, held: HeldTokens) -> Iterator[_Document]:
         """The first of several whole documents. The others stay held."""
         below = self._stream_at(held.start)
-        if (row := next(rows_until(below, held.end), None)) is not None:
+        if (row := next(_rows_within(below, held.end), None)) is not None:
             tokens, after = row[self._step.shape.column], below.position()
             if after and falls_short(below, held.end):
                 self._held.appendleft(HeldTokens(after, held.end, max(held.tokens - len(tokens), 0)))

@@ -84,6 +84,14 @@ def test_steps_after_the_blocks(uneven, name):
     assert len(expected) - seen.total() <= 9 * 4 * ends_per_reader
 
 
+def test_pinned_streams_give_the_same_blocks_on_any_cluster(uneven):
+    blocks = as_lists(token_blocks(load(uneven).shuffle(seed=0).map(tokenize), "cls", 10))
+    alone, shared = (simulate(blocks, ranks, 1, 2, num_streams=4) for ranks in (1, 4))
+    in_job_order = [batch for step in zip(*shared.batches, strict=True) for batch in step]
+    assert in_job_order[: len(alone.batches[0])] == alone.batches[0]
+    assert len(ALL) - 4 * 10 < len(set(alone.rows)) == len(alone.rows)
+
+
 def test_ranks_share_one_long_document(tmp_path):
     documents = load(write_shards(tmp_path, [1])).map(lambda row: {"cls": np.arange(2400)})
     run = simulate(as_lists(token_blocks(documents, "cls", 10)), 4, 1, 2)
@@ -100,6 +108,32 @@ def test_a_document_that_has_changed_is_given_whole(uneven):
     second.load_state_dict(first.state_dict())
     with pytest.warns(ShardSafeWarning, match=r"token_blocks\(\), or a step before it, gave other rows"):
         assert tokens_in(islice(second, 4)) == [*tokens_of(2), -1, *tokens_of(3)[:5]]
+
+
+FILTERS = {"none": lambda ds: ds, "odd": lambda ds: ds.filter(lambda row: row["cls"] % 2)}
+FILTERS["thirds"] = lambda ds: ds.filter(lambda row: row["cls"] % 3)
+
+
+@pytest.mark.parametrize("index", ["auto", "off"])
+@pytest.mark.parametrize(("before", "after"), [("none", "odd"), ("thirds", "odd"), ("odd", "none")])
+def test_half_read_documents_go_on_under_another_filter_if_it_keeps_them(uneven, index, before, after):
+    def blocks(name, size):
+        documents = FILTERS[name](load(uneven, index=index).shuffle(seed=0, buffer_size=8)).map(tokenize)
+        return as_lists(token_blocks(documents, "cls", size))
+
+    first = simulate(blocks(before, 5), 3, 2, 1, steps=8)
+    rest = simulate(blocks(after, 1), 2, 1, 8, state=first.states[0]).rows_without_padding
+    kept_before, kept_after = (set(tokens_in(token_blocks(blocks(name, 1), "cls", 1))) for name in (before, after))
+    assert len({*first.rows, *rest}) == len(first.rows) + len(rest)
+    assert (kept_before & kept_after) - set(first.rows) <= set(rest) <= kept_after
+
+
+def test_counted_blocks_refuse_another_size(tmp_path):
+    stored = load(write_shards(tmp_path, [9], members=lambda n: [(f"{n}.npy", npy(list(range(20))))]))
+    first, second = (DataLoader(token_blocks(stored, "npy", size)) for size in (4, 5))
+    next(iter(first))
+    with pytest.raises(ShardSafeError, match=r"Cannot resume.*token_blocks"):
+        second.load_state_dict(first.state_dict())
 
 
 def test_an_endless_mix_is_weighted_by_tokens(uneven):
