@@ -1,7 +1,7 @@
 """python text_mix.py
 
 Parquet, JSON Lines and tars are tokenized, packed and mixed by tokens. Three ranks read the mix and save a state. Two
-ranks then go on from it. Every word of the made-up texts is another token, so that the end of the
+ranks then go on from it with other weights. Every word of the made-up texts is another token, so that the end of the
 script can check that none came twice and none was passed over.
 """
 
@@ -22,7 +22,7 @@ import torch.distributed as dist
 import hf_shardsafe
 
 FILES = {"web": ("parquet", "*.parquet"), "books": ("json", "*.jsonl"), "captions": ("webdataset", "*.tar")}
-JOBS = [(3, [0.6, 0.3, 0.1]), (2, [0.6, 0.3, 0.1])]  # ranks and weights
+JOBS = [(3, [0.6, 0.3, 0.1]), (2, [0.2, 0.2, 0.6])]  # ranks and weights
 BLOCK_SIZE, BATCH_SIZE, STEPS = 64, 4, 25
 IDS_PER_TEXT, IDS_PER_SOURCE = 1000, 10**7
 
