@@ -14,9 +14,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from hf_shardsafe.errors import Once, warn
+from hf_shardsafe.formats.deferred import Spill
 from hf_shardsafe.pipeline.batch import MakesBatches, to_columns
 from hf_shardsafe.pipeline.checksum import row_checksum
-from hf_shardsafe.pipeline.held_rows import weighed
+from hf_shardsafe.pipeline.held_rows import brought_back, spilled, weighed
 from hf_shardsafe.pipeline.in_flight import (
     UNKNOWN_END,
     Between,
@@ -142,6 +143,11 @@ class _OpenStretch:
     def of(cls, saved: Stretch) -> _OpenStretch:
         return cls(saved.input, saved.rows, saved.checksum, int(saved.waiting, 16), saved.end, saved.contents)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the next row may be added to it."""
+        return bool(self.waiting) and self.rows < _STRETCH_ROWS
+
     def frozen(self) -> Stretch:
         return Stretch(self.input, self.rows, self.checksum, f"{self.waiting:x}", self.end, self.contents)
 
@@ -180,6 +186,7 @@ class _Cursor:
         self._latest: _OpenStretch | None = None
         self._buckets = Buckets(step.limits)
         self._held: dict[int, _Held] = {}
+        self._bytes_in_memory = 0
 
     def _stream_at(self, position: Position) -> Stream:
         if self._below is None or self._below.position() != position:
@@ -192,7 +199,7 @@ class _Cursor:
         rows = map(again.add, islice(rows_until(below, saved.end), saved.rows))
         kept = [held._replace(stretch=saved) for held in rows if saved.waiting & held.bit]
         if saved.is_same_as(again):
-            saved.end = below.position()
+            saved.end, saved.contents = below.position(), again.contents
             return kept
         note_other_rows(self._context, "bucket_batches()", saved.rows - saved.waiting.bit_count())
         saved.checksum = _UNREAD
@@ -213,14 +220,22 @@ class _Cursor:
         return rows
 
     def _read_input(self, position: Position | None) -> Iterator[_Held]:
+        """A resume goes on with the last stretch, so that it reaches the same positions as an unbroken run."""
+        stretch = next(reversed(self._stretches), None)
         while position is not None:
-            below, stretch = self._stream_at(position), _OpenStretch(position)
+            below = self._stream_at(position)
+            if not (stretch and stretch.end == position and stretch.is_open):
+                stretch = _OpenStretch(position)
             self._latest = stretch
-            for row in islice(below.rows, _STRETCH_ROWS):
-                self._stretches[stretch] = None  # it is dropped whenever its last waiting row leaves
+            for row in below.rows:
+                self._stretches[stretch] = None  # it is dropped when its last waiting row leaves
                 yield stretch.add(row)
-            stretch.end = below.position()
-            position = stretch.end if stretch.rows == _STRETCH_ROWS else None
+                if not stretch.is_open:
+                    break
+            else:
+                stretch.end = below.position()
+                return
+            position = stretch.end = below.position()
 
     def _rows(self) -> Iterator[_Held]:
         read_again = sum(stretch.rows for stretch in self._stretches)
@@ -236,22 +251,34 @@ class _Cursor:
 
     def batches(self) -> Iterator[Row]:
         for arrival, held in enumerate(self._rows()):
-            self._held[arrival] = held
+            self._held[arrival] = self._within_share(arrival, held)
             self._buckets.add(Waiting(held.traits.length, arrival, held.traits.key, held.nbytes))
             while choice := self._buckets.take():
                 yield self._collated(choice)
         while choice := self._buckets.take(input_has_ended=True):
             yield self._collated(choice)
 
+    def _within_share(self, arrival: int, held: _Held) -> _Held:
+        """The batches must not depend on how many streams share `buffer_bytes`, so rows past a share wait in a file."""
+        limits = self._step.limits
+        if not arrival % limits.buffer_size:  # a file only shrinks by being dropped
+            self._spill = Spill(self._context.session.once("bucket warnings", Once))
+        sharers = self._context.sharers
+        if sharers > 1 and self._bytes_in_memory + held.nbytes > limits.buffer_bytes // sharers:
+            return held._replace(row=spilled(held.row, self._spill), nbytes=0)
+        self._bytes_in_memory += held.nbytes
+        return held
+
     def _collated(self, choice: Choice) -> Row:
         if choice.was_forced:
             self._mention_short_batch(choice)
         chosen = [self._held.pop(one.arrival) for one in choice.rows]
         for held in chosen:
+            self._bytes_in_memory -= held.nbytes
             held.stretch.waiting &= ~held.bit
             if not held.stretch.waiting:
                 del self._stretches[held.stretch]
-        return to_columns([held.row for held in chosen])
+        return to_columns([brought_back(held.row) for held in chosen])
 
     def _mention_short_batch(self, choice: Choice) -> None:
         rows = len(self._buckets) + len(choice.rows)

@@ -139,7 +139,7 @@ def held_within(context: Context, limits: Limits, room: int, rows: Iterable[Elem
             room -= size
         else:
             warnings.warn("spill", spill_notice(limits))
-            row = _spilled(row, spill)
+            row = spilled(row, spill)
         held.append(row)
     return held
 
@@ -158,7 +158,8 @@ def _pickled(value: object) -> bytes:
     return file.getvalue()
 
 
-def _spilled(row: Element, spill: Spill) -> Element:
+def spilled(row: Element, spill: Spill) -> Element:
+    """What stands for a row while it waits in `spill`. Pass it to `brought_back`."""
     if type(row) is Record and not _OTHER_THAN_BYTES.isdisjoint(map(type, row.payloads)):
         values = spill.put(pickle.dumps(row.payloads, pickle.HIGHEST_PROTOCOL))
         return _SpilledValues(row._replace(payloads=()), values) if isinstance(values, Deferred) else row

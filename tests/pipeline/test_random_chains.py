@@ -29,6 +29,9 @@ from support.shards import flat, through_json
 from support.simulation import simulate
 
 from hf_shardsafe import token_blocks
+from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.pipeline.streaming import Consumer
+from hf_shardsafe.reader.context import reading
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")]
 EXAMPLES = int(os.environ.get("CHAIN_EXAMPLES", "60"))
@@ -264,3 +267,60 @@ def test_a_datasets_own_state_resumes_exactly(sources, chain, done):
 def test_max_error_rate_holds_for_a_map_after_token_blocks(sources):
     dataset, rows = Chain("token blocks", "keep", [("skipping map", 1), ("repeat", 0)]).build(sources)
     assert lone(dataset) == rows
+
+
+@st.composite
+def clusters(draw, streams):
+    """A world size that divides the streams, and a worker count."""
+    ranks = draw(st.sampled_from([ranks for ranks in range(1, streams + 1) if streams % ranks == 0]))
+    return {"ranks": ranks, "workers": draw(st.integers(1, 3))}
+
+
+@seed(SEED)
+@settings(max_examples=EXAMPLES // 2)
+@given(chains(), st.sampled_from([2, 4, 6]), st.integers(1, 6), st.booleans(), st.data())
+def test_num_streams_gives_one_sequence_on_any_cluster_and_through_any_resumes(
+    sources, chain, streams, batch_size, is_endless, data
+):
+    def run(**options):
+        dataset, _ = chain.build(sources)
+        return simulate(dataset, batch_size=batch_size, num_streams=streams, **options)
+
+    chain = replace(chain, remainder="pad")
+    _, rows = chain.build(sources)
+    expected = run(ranks=1).sequence
+    assert Counter(flat(expected)) == Counter(rows)
+    assert {len(batch) for batch in expected[:-1]} <= {batch_size}
+
+    # With steps_per_epoch, the sequence goes on into a second pass.
+    if is_endless := is_endless and bool(rows):
+        expected = run(ranks=1, steps_per_epoch=2 * len(expected) + 3 * streams).sequence
+    seen, state = [], None
+    for is_last in (False, False, True):
+        cluster = data.draw(clusters(streams))
+        left = (len(expected) - len(seen)) // cluster["ranks"]
+        steps = left if is_last else data.draw(st.integers(0, max(left - 1, 0)))
+        if is_endless:
+            stage = run(**cluster, state=state, steps=steps, steps_per_epoch=10**6)
+        else:
+            stage = run(**cluster, state=state, steps=None if is_last else steps)
+        assert len(set(stage.steps)) == 1
+        seen, state = seen + stage.sequence, stage.states[0]
+    assert seen == (expected[: len(seen)] if is_endless else expected)
+
+
+@seed(SEED)
+@settings(max_examples=EXAMPLES // 2)
+@given(chains(), st.integers(1, 30))
+def test_a_stream_that_is_opened_again_reaches_the_same_positions(sources, chain, done):
+    """Unread rows are divided by their positions, so with `num_streams` equal rows are not enough."""
+    spec = spec_of(chain.build(sources)[0], "")
+    streamer = spec.workload(None).node.streamer
+
+    def positions(stream, rows):
+        return [stream.position() for _ in islice(stream.rows, rows)]
+
+    with reading(is_rest=True) as context:
+        unbroken = streamer.resume(context, streamer.start(context, Consumer(0, 1, 1, 2)))
+        if before := positions(unbroken, done):
+            assert positions(streamer.resume(context, before[-1]), 30) == positions(unbroken, 30)
