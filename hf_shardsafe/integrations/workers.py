@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -66,6 +68,12 @@ def _remove(path: str, owner: int) -> None:
             os.remove(path)
 
 
+@cache
+def _spare_the_collector(process: int) -> None:
+    """Once in each worker. The records in shuffle windows set off full collections, which would walk all of torch."""
+    gc.freeze()
+
+
 def _started(loader: data.DataLoader[Any]) -> Iterator[Any]:
     """Keeps the queues to its workers out of any garbage cycle that the iterator ends up in.
 
@@ -117,6 +125,8 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
         return not (os.path.getsize(self._task_file) if self._task_file else self._task)
 
     def __iter__(self) -> Generator[tuple[_Sealed, object], None, None]:
+        if data.get_worker_info():
+            _spare_the_collector(os.getpid())
         task = self._task
         if self._task_file:
             task = cast("Task | None", load_position(Path(self._task_file).read_text() or "null"))

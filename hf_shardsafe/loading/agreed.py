@@ -142,7 +142,8 @@ class AgreedSteps:
         self._padding_size = options.padding_size(setting.topology)
         self._context = Context(Session(), (start.epoch,), ranks=setting.shuffled_for, visit=(start.epoch,))
         self._obstacle = workload.node.tied_to_topology()
-        self._own = OwnBatches(workload.node, setting, workers, marks_padding=not self._obstacle)
+        must_keep_up = workload.channel is not None or start.details.streams > 1
+        self._own = OwnBatches(workload.node, setting, workers, must_keep_up=must_keep_up)
         self._has_begun = False
         self._last_steps: deque[Progress] = deque(maxlen=2)
 

@@ -17,10 +17,11 @@ class OwnBatches:
     When unread rows change hands, a stream whose position stays keeps its buffers and the batches made ahead.
     """
 
-    def __init__(self, node: Node, setting: Setting, workers: Workers, *, marks_padding: bool) -> None:
+    def __init__(self, node: Node, setting: Setting, workers: Workers, *, must_keep_up: bool) -> None:
+        """`must_keep_up` says that the streams have others to keep up with, and so take over rows to do so."""
         self._node, self._setting, self._workers = node, setting, workers
-        #: Whether to note a place to pad from. Not for a pipeline whose rows must stay with their consumer.
-        self._marks_padding = marks_padding
+        self._rows_may_move = not node.tied_to_topology()
+        self._may_be_cut = must_keep_up and not node.is_endless
         self.progress = RankProgress((None,) * setting.topology.num_workers)
         self._arrived: list[deque[Delivery]] = [deque() for _ in self.progress.positions]
         #: For each stream that has ended, the rows that `drop_last` left out.
@@ -59,7 +60,9 @@ class OwnBatches:
                 if arrived:
                     positions[stream] = None if arrived[-1].report.final else arrived[-1].report.position
             held = tuple(map(len, self._arrived))
-            task = StreamTask(self._setting, tuple(positions), self.progress.turn, held, self._is_rest)
+            task = StreamTask(
+                self._setting, tuple(positions), self.progress.turn, held, self._is_rest, self._may_be_cut
+            )
             self._running, self._is_paused = self._workers.run(self._node, task), False
         return self._running
 
@@ -93,7 +96,7 @@ class OwnBatches:
             progress = progress._replace(rows_must_stay=True)
         if report.final:
             return progress
-        if self._marks_padding and self._is_good_to_pad_from(step, report.rows):
+        if self._rows_may_move and self._is_good_to_pad_from(step, report.rows):
             progress = progress._replace(pads_from=dump_position(before))
         return progress._replace(turn=(report.stream + 1) % len(positions))
 

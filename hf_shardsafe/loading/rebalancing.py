@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -16,8 +17,8 @@ from hf_shardsafe.reader.context import Context
 
 #: Padding up to this part of the rows so far is cheaper than making workers open new ranges.
 PADDING_TOLERATED = 0.005
-#: A stream with less than this part of an even share is given more, and the richest give until it has `_ENOUGH`.
-_POOR, _ENOUGH = 0.5, 0.9
+#: A stream with less than this part of an even share is given more.
+_POOR = 0.5
 #: A filter is taken to keep at least this part, whatever one short batch suggests.
 _LOWEST_YIELD = 1 / 8
 
@@ -112,22 +113,31 @@ class Referee:
     def _evened_out(
         self, positions: Mapping[StreamId, Position | None], takers: Sequence[StreamId], dry: set[object]
     ) -> dict[StreamId, Position | None]:
-        """Like `_divided`, but it leaves out as many streams as it can, so that those keep what they have buffered.
+        """Like `_divided`, but each poor stream only shares with one rich one, and the others stay as they are.
 
-        `dry` holds the ranks or streams that have no batch, whatever they seem to have left.
+        A rich stream keeps the first part of its rows, which is the one that it has buffered. `dry` holds the ranks or
+        streams that have no batch, whatever they seem to have left.
         """
-        if not _divides_in_part(self.node):
+        if len(takers) < len(positions) or not _divides_in_part(self.node):
             return self._divided(positions, takers)
         unread = {stream: self._unread([position]) for stream, position in positions.items()}
-        share = sum(unread.values()) / len(takers)
-        well_off = [one for one in takers if unread[one] >= _POOR * share and not {one, one[0]} & dry]
-        well_off.sort(key=unread.__getitem__)
-        in_pool = sum(unread.values()) - sum(unread[one] for one in well_off)
-        while well_off and in_pool < _ENOUGH * share * (len(takers) - len(well_off)):
-            in_pool += unread[well_off.pop()]
-        left_alone = set(well_off)
-        pool = {stream: position for stream, position in positions.items() if stream not in left_alone}
-        return self._divided(pool, [one for one in takers if one not in left_alone])
+        least = _POOR * sum(unread.values()) / len(takers)
+        poor = {stream: None for stream in takers if unread[stream] < least or {stream, stream[0]} & dry}
+        # The best to share with comes first: the one whose group would have the most for each, with one more in it.
+        groups = [(-unread[one] / 2, turn, unread[one], [one]) for turn, one in enumerate(takers) if one not in poor]
+        if not groups:
+            return self._divided(positions, takers)
+        heapq.heapify(groups)
+        for stream in poor:
+            _, turn, rows, members = groups[0]
+            members.append(stream)
+            rows += unread[stream]
+            heapq.heapreplace(groups, (-rows / (len(members) + 1), turn, rows, members))
+        given: dict[StreamId, Position | None] = {}
+        for *_, members in groups:
+            if len(members) > 1:
+                given |= self._divided({member: positions[member] for member in members}, members)
+        return given
 
     def _ending(self, reports: Reports, exhausted: int) -> Verdict:
         dropped = sum(report.rows + report.left_out for report in reports.values())

@@ -13,20 +13,26 @@ from itertools import islice
 from typing import Literal, NamedTuple, Protocol
 
 from hf_shardsafe.errors import JobError, ShardSafeError
+from hf_shardsafe.pipeline.batch import records_per_row
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.in_flight import found_unrepeatable
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, load_position, storable
 from hf_shardsafe.plan.schedule import EpochPlan, GlobalPlan, Stage, Topology
 from hf_shardsafe.reader.context import Context, reading
 from hf_shardsafe.reader.error_policy import ErrorBudget
+from hf_shardsafe.storage.recent import RecentBytes
 from hf_shardsafe.storage.stopping import closed_at_exit
 
 Order = Literal["planned", "global", "agreed"]
 PLANS: dict[str, type[EpochPlan] | type[GlobalPlan]] = {"planned": EpochPlan, "global": GlobalPlan}
 #: Puts rows into the dataset's output format.
 Present = Callable[[Iterator[Row]], Iterator[Row]]
+
+#: With more than this many times its recent bytes still to read, a worker keeps none.
+_ROOMS_LEFT = 16
 
 storable(Topology)
 storable(Stage)
@@ -97,6 +103,8 @@ class StreamTask(NamedTuple):
     held: tuple[int, ...]
     #: Whether the positions are what a resume or rebalancing has left, and not whole shares.
     is_rest: bool
+    #: Whether rebalancing may come to divide them again.
+    may_be_cut: bool
 
     def batches(self, node: Node, context: Context, stream: int, present: Present) -> Batches:
         topology, position, left_out = self.setting.topology, self.positions[stream], 0
@@ -219,6 +227,8 @@ class Worker:
 
     def _open(self, task: Task, process: int, context: Context, streams: dict[int, _OpenStream]) -> None:
         mine = range(process, task.setting.topology.num_workers, task.setting.processes)
+        if isinstance(task, StreamTask) and task.may_be_cut and not context.session.recent:
+            context.session.recent = _recent_bytes(self._node, context, [task.positions[number] for number in mine])
         context = context.shared_by(len(mine))
         for number in mine:
             wanted = task.positions[number] if isinstance(task, StreamTask) else None
@@ -230,6 +240,18 @@ class Worker:
         if self._paused:
             self._paused.cleanup.close()
         self._paused = None
+
+
+def _recent_bytes(node: Node, context: Context, positions: list[Position | None]) -> RecentBytes | None:
+    """Room for what a worker has read last, once it has so little left that reading that again would matter.
+
+    It is a quarter of `buffer_bytes`. These are mostly the very bytes that the readers hold in any case.
+    """
+    sources = sources_of(node)
+    room = min((source.limits.buffer_bytes for source in sources), default=0) // 4
+    row_bytes = max((source.row_bytes for source in sources), default=0) * records_per_row(node)
+    is_near_the_end = node.streamer.total_unread(context, positions) * row_bytes < _ROOMS_LEFT * room
+    return RecentBytes(room) if is_near_the_end else None
 
 
 def _turns(task: Task, process: int) -> Iterator[int]:

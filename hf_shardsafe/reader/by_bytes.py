@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 
 from hf_shardsafe.errors import StateError, printable, redact
-from hf_shardsafe.formats.base import Item, ParseOptions
+from hf_shardsafe.formats.base import Batch, Item, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
@@ -16,7 +17,7 @@ from hf_shardsafe.reader.ranges import RangeReader, codec_of, open_for_a_look
 _HEADERS_AT_A_CUT_BYTES = 12 << 10
 
 #: Records, each after the fields of its `Place`. Naming them for every record would cost a tenth of the time.
-PlacedRecords = list[tuple[tuple[int, int, int | None], Item]]
+PlacedRecords = Iterator[tuple[tuple[int, int, int | None], Item]]
 
 
 def _search_bytes(range_bytes: int, record_bytes: int) -> int:
@@ -79,10 +80,12 @@ def read_byte_range(
             url = printable(redact(shard.url))
             raise StateError(f"Cannot resume: {url} had {after.shard_size:,} bytes, and now has {reader.file_size:,}.")
         size = None if strided or not catalog.cuttable or reader.codec else reader.file_size
-        placed = [((record.offset, index, size), record) for index, record in enumerate(batch, count)]
-        count += len(batch)
-        if after:
-            placed, after = placed[1:], None
-        if strided:
-            placed = [(place, record) for place, record in placed if byte_range.holds(place[1])]
-        yield placed
+        yield _placed(batch, count, size, byte_range if strided else None, skip=after is not None)
+        count, after = count + len(batch), None
+
+
+def _placed(batch: Batch, first: int, size: int | None, strided: ByteRange | None, *, skip: bool) -> PlacedRecords:
+    """Lazy, since a shuffle holds a batch of each lane, and that many records would keep the garbage collector busy."""
+    placed = (((record.offset, index, size), record) for index, record in enumerate(batch, first))
+    kept = islice(placed, skip, None)
+    return (pair for pair in kept if strided.holds(pair[0][1])) if strided else kept

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,10 +21,12 @@ from hf_shardsafe.stopwatch import timed_reading
 from hf_shardsafe.storage.shard import Shard
 
 T = TypeVar("T")
+#: A reader that expects so many slices reads a little over one at a time.
+_SLICES_EXPECTED = 36
 #: The fields of a `Place`. Naming them for every record would cost a tenth of the time.
 PlaceFields = tuple[Any, ...]
 #: Records, each after its place.
-Placed = Sequence[tuple[PlaceFields, Element]]
+Placed = Iterable[tuple[PlaceFields, Element]]
 
 
 @storable
@@ -81,6 +84,10 @@ class ReadsRanges(ABC):
     @property
     @abstractmethod
     def shards(self) -> Sequence[Shard]: ...
+
+    @property
+    @abstractmethod
+    def row_bytes(self) -> int: ...
 
     @abstractmethod
     def read_range(self, context: Context, byte_range: ByteRange) -> Iterator[Placed]:
@@ -163,11 +170,12 @@ class ShuffledCursor(_Cursor):
         self._handed_out = 0  # of the first open window
         self._readers: dict[ByteRange, Iterator[tuple[PlaceFields, Element]]] = {}
 
-    def _open(self, lanes: Sequence[ByteRange]) -> None:
+    def _open(self, lanes: Sequence[ByteRange], context: Context | None = None) -> None:
         """Remote lanes begin their requests here."""
+        context = context or self._context
         for lane in lanes:
             if lane not in self._readers:
-                batches = self._source.chained(self._context, [self._source.read_range(self._context, lane)])
+                batches = self._source.chained(context, [self._source.read_range(context, lane)])
                 self._readers[lane] = chain.from_iterable(batches)
 
     def _take(self, lane: ByteRange, count: int) -> tuple[list[Element], ByteRange | None]:
@@ -182,7 +190,11 @@ class ShuffledCursor(_Cursor):
         return [record for _, record in taken], rest
 
     def _read_again(self, window: OpenWindow) -> list[Element]:
-        self._open(window.lanes)
+        going_on = {lane._replace(after=None) for lane in self._lanes}
+        for lane, count in zip(window.lanes, window.counts, strict=True):
+            # Of a lane that has changed hands, little is fetched beyond the window's slice.
+            short = replace(self._context, expected_bytes=_SLICES_EXPECTED * count * self._source.row_bytes or None)
+            self._open([lane], None if lane._replace(after=None) in going_on else short)
         records = []
         for lane, count in zip(window.lanes, window.counts, strict=True):
             taken, rest = self._take(lane, count)

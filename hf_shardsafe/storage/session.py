@@ -20,6 +20,7 @@ from hf_shardsafe.storage.hub import is_on_hub, parse_hub
 from hf_shardsafe.storage.hub_client import HubClient, has_custom_client
 from hf_shardsafe.storage.links import HubLink, Link, plain_link
 from hf_shardsafe.storage.prefetch import NO_READ_AHEAD, PrefetchedFile, ReadAhead
+from hf_shardsafe.storage.recent import RecentBytes, RecentFile, RecentRemote
 from hf_shardsafe.storage.shard import File, Remote, Shard, StorageConfig, is_http
 from hf_shardsafe.storage.split_archives import JoinedRemote, open_local
 from hf_shardsafe.storage.stopping import StopSignal
@@ -50,6 +51,8 @@ class Session:
         self._clients: dict[StorageConfig, HttpClient] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._results: dict[object, Any] = {}
+        #: If set, shards are read through it.
+        self.recent: RecentBytes | None = None
 
     def __enter__(self) -> Session:
         return self
@@ -113,14 +116,15 @@ class Session:
 
     def _cached_remote(self, shard: Shard, storage: StorageConfig) -> Remote:
         remote = self._remote(shard, storage)
-        return CachedRemote(shard, remote, storage) if storage.shard_cache_bytes else remote
+        remote = CachedRemote(shard, remote, storage) if storage.shard_cache_bytes else remote
+        return RecentRemote(shard, remote, self.recent) if self.recent else remote
 
     def open(
         self, shard: Shard, storage: StorageConfig, read_ahead: ReadAhead = NO_READ_AHEAD, stop: int | None = None
     ) -> File:
         """A file to read forward. Nothing at or past `stop` is fetched before it is asked for."""
         if shard.is_local:
-            return open_local(shard)
+            return RecentFile(open_local(shard), self.recent) if self.recent else open_local(shard)
         remote = self._cached_remote(shard, storage)
         return PrefetchedFile(shard, remote, lambda: self.pool("fetch"), read_ahead, stop)
 
@@ -160,6 +164,7 @@ class Session:
             return shard._replace(size=remote.metadata.size, version=remote.metadata.version)
 
     def close(self) -> None:
+        self.recent = None
         # A forked copy shares its sockets with the parent. An exiting interpreter has already joined the threads.
         if self._is_exiting() or self._stop.owner != os.getpid():
             return
