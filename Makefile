@@ -54,10 +54,11 @@ test-older: $(OLDER_DATASETS:%=.venv-datasets-%/ready)
 benchmark: .venv/with-benchmarks
 	$(BIN)/python benchmarks/run.py $(SECTIONS)
 
-# Stores the notebooks' outputs, and draws the README's picture.
+# Stores the notebooks' outputs, and draws the pictures of the README and the manual.
 notebooks: .venv/with-notebooks
 	$(BIN)/python notebooks/refresh.py
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/draw_split.py docs/split.svg
+	HF_HUB_OFFLINE=1 $(BIN)/python examples/draw_loss_curve.py docs/loss-curve.svg
 
 .venv/with-%: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -25,6 +25,7 @@ SECTIONS = [
     "planning",
     "states",
     "agreement",
+    "streams",
     "remote",
     "clips",
     "large_jobs",

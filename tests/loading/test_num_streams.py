@@ -42,7 +42,7 @@ PIPELINES = {
     "bytes": ("off", skewed, KEPT),
     "seeded batches": ("off", lambda ds: skewed(ds).map(in_random_order, batched=True, batch_size=11, seed=0), KEPT),
     "buckets": ("off", lambda ds: bucket_batches(skewed(ds), key=lambda row: row["cls"] % 3, batch_size=2), KEPT),
-    "numbered rows": ("auto", lambda ds: ds.filter(lambda row, _: is_kept(row["cls"]), with_indices=True), KEPT),
+    "numbered rows": ("off", lambda ds: ds.filter(lambda row, _: is_kept(row["cls"]), with_indices=True), KEPT),
 }
 
 

@@ -154,6 +154,7 @@ def simulate(
     epoch=0,
     num_streams=None,
     steps_per_epoch=None,
+    most_steps=5000,
     **options,
 ):
     """`dataset` may be a function of the rank, for one that is split already. `steps` may be a list, for each rank."""
@@ -172,8 +173,8 @@ def simulate(
             outer.load_state_dict(state)
         running = outer.batches(notice_replays=True, evaluating=False)
         limit = steps[rank] if isinstance(steps, list) else steps
-        taken = list(islice(running, 5000 if limit is None else limit))
-        assert len(taken) < 5000
+        taken = list(islice(running, most_steps if limit is None else limit))
+        assert len(taken) < most_steps
         if not isinstance(steps, list):
             before_leaving.wait(20)
         running.close()
