@@ -23,6 +23,8 @@ from hf_shardsafe.loading.workload import Channel, Workload
 from hf_shardsafe.plan.schedule import Topology
 
 logger = logging.getLogger("hf_shardsafe")
+#: With `num_streams`, a shuffle cuts its blocks as for a job of such ranks that has a worker for each stream.
+_WORKERS_OF_A_USUAL_RANK = 8
 
 
 class Assignment(Protocol):
@@ -154,7 +156,8 @@ class Epochs:
         """The progress with the details of a pass that this loader begins there."""
         details, streams = progress.details, self.options.num_streams or 0
         if progress.is_fresh and not self.options.global_order:
-            details = Details(shuffled_for=streams or workload.split.world_size)
+            ranks = max(2, streams // _WORKERS_OF_A_USUAL_RANK) if streams else workload.split.world_size
+            details = Details(shuffled_for=ranks)
         return replace(progress, details=details._replace(streams=streams))
 
     def _for_epoch(self, workload: Workload, progress: Progress) -> Workload:

@@ -128,6 +128,18 @@ def test_a_resume_with_another_number_of_streams_or_none_gives_each_record_once(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("index", ["auto", "off"])
+def test_a_resume_with_a_new_filter_is_one_sequence_too(records, index):
+    firsts = [pinned(records(index), ranks, steps=12 // ranks) for ranks in (1, 4)]
+    rests = [
+        pinned(skewed(records(index)), ranks, state=first.states[0])
+        for first, ranks in zip(firsts, (8, 2), strict=True)
+    ]
+    assert rests[0].sequence == rests[1].sequence
+    assert sorted(filter(is_kept, flat(firsts[0].sequence + rests[0].sequence))) == KEPT
+
+
+@pytest.mark.slow
 def test_a_function_that_is_not_repeatable_loses_nothing_and_is_named(records):
     def pairs(batch):
         numbers = in_random_order(batch)["cls"]
