@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ import xxhash
 
 from hf_shardsafe.pipeline.held_rows import peeked
 from hf_shardsafe.pipeline.origin import Origin
-from hf_shardsafe.pipeline.streaming import Element
+from hf_shardsafe.pipeline.streaming import Element, Row
+
+_ROWS_SAMPLED = 8
 
 
 def content_checksum(value: Any, running: int = 0) -> int:
@@ -60,13 +63,21 @@ def is_text_or_tokens(value: Element) -> bool:
     return isinstance(value, str | int) or is_flat_integer_array
 
 
-def _stand_in(value: Any) -> object:
-    """For what JSON cannot hold. An object that does not show its content counts as different every time."""
+def _digest(value: Any) -> int:
+    """Of bytes, an array, a tensor or an image. Raises for any other object."""
     if isinstance(value, bytes):
         return xxhash.xxh3_64_intdigest(value)
+    # NumPy would take a video's decoder for a sequence, and decode every frame.
+    is_array = hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")
+    if not is_array or (array := np.asarray(value)).dtype.hasobject:
+        raise TypeError
+    return xxhash.xxh3_64_intdigest(array.tobytes())
+
+
+def _stand_in(value: Any) -> object:
+    """For what JSON cannot hold. An object that does not show its content counts as different every time."""
     with suppress(TypeError, ValueError, RuntimeError):
-        if not (array := np.asarray(value)).dtype.hasobject:
-            return xxhash.xxh3_64_intdigest(array.tobytes())
+        return _digest(value)
     return repr(value)
 
 
@@ -92,3 +103,26 @@ def fingerprint(rows: Sequence[Element]) -> int:
     if len(set(texts)) == len(texts):  # text and tokens tell the rows apart, so other values may be drawn anew
         return zlib.crc32(ascii(texts).encode())
     return reduce(lambda running, row: row_checksum(row, running), rows, 0)
+
+
+def _without_keys(rows: Sequence[Row]) -> tuple[int, ...]:
+    """A checksum of each row's values, or nothing if one of them does not show its content."""
+    values = ([value for column, value in dict.items(row) if column not in ("__key__", "__url__")] for row in rows)
+    try:
+        return tuple(zlib.crc32(orjson.dumps(one, _digest, orjson.OPT_NON_STR_KEYS)) for one in values)
+    except TypeError:
+        return ()
+
+
+def sample_of(rows: Sequence[Row]) -> tuple[int, ...]:
+    """Checksums of a few evenly spaced rows, for `have_moved`."""
+    return _without_keys(rows[:: ceil(len(rows) / _ROWS_SAMPLED)])
+
+
+def have_moved(sample: tuple[int, ...], rows: Sequence[Row]) -> bool:
+    """Whether the sampled values are all among `rows`, but in other places.
+
+    `fingerprint` misses that where a function permutes its values and leaves `__key__` in place. Values that are drawn
+    anew, as by augmentation, are not found again, and so do not count as moved.
+    """
+    return bool(sample) and sample != sample_of(rows) and set(sample) <= set(_without_keys(rows))

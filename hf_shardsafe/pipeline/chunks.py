@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from hf_shardsafe.pipeline.checksum import fingerprint
+from hf_shardsafe.pipeline.checksum import fingerprint, have_moved, sample_of
 from hf_shardsafe.pipeline.in_flight import (
     UNKNOWN_END,
     Between,
@@ -55,10 +55,13 @@ class OpenChunk(NamedTuple):
     total: int
     fingerprint: int
     end: Position | None = UNKNOWN_END
+    #: Checksums of a few outputs, which show whether values have changed places under the same keys.
+    sample: tuple[int, ...] = ()
 
     def is_same_as(self, again: OpenChunk, inputs: list[Row], outputs: list[Row]) -> bool:
         """Whether a new making, from these inputs, has given the same outputs in the same order."""
-        return (again.total, again.fingerprint) == (self.total, self.fingerprint)
+        has_same_rows = (again.total, again.fingerprint) == (self.total, self.fingerprint)
+        return has_same_rows and not have_moved(self.sample, outputs)
 
 
 @storable
@@ -147,9 +150,13 @@ class ChunkStep(OneInput, Streamer):
         return result
 
 
-def _opened(origin: ChunkOrigin, outputs: list[Row], end: Position | None) -> OpenChunk:
+def _opened(step: ChunkStep, origin: ChunkOrigin, outputs: list[Row], end: Position | None) -> OpenChunk:
     """A single output is never left open, so it needs no fingerprint."""
-    return OpenChunk(origin, 0, len(outputs), len(outputs), fingerprint(outputs) if len(outputs) > 1 else 0, end)
+    total = len(outputs)
+    if total <= 1:
+        return OpenChunk(origin, 0, total, total, 0, end)
+    may_move_values = isinstance(step, Chunks) and not step.row_by_row
+    return OpenChunk(origin, 0, total, total, fingerprint(outputs), end, sample_of(outputs) if may_move_values else ())
 
 
 def _following(origin: ChunkOrigin, inputs: list[Row], end: Position | None) -> ChunkOrigin | None:
@@ -191,9 +198,9 @@ class _Cursor:
             self._next = following
         elif following and len(inputs) == self._step.size and falls_short(below, saved.end):
             self._open.insert(1, OpenChunk(following, start=0, stop=1, total=0, fingerprint=0, end=saved.end))
-        again = _opened(saved.origin, outputs, below.position())
+        again = _opened(self._step, saved.origin, outputs, below.position())
         if saved.total and saved.is_same_as(again, inputs, outputs):
-            again = again._replace(start=saved.start, stop=saved.stop)
+            again = again._replace(start=saved.start, stop=saved.stop, sample=saved.sample)
         elif saved.total:
             note_other_rows(self._context, "A batched function", saved.total - (saved.stop - saved.start))
         if outputs:
@@ -217,7 +224,7 @@ class _Cursor:
             self._next = _following(origin, chunk, end := below.position())
             if first < len(outputs):
                 watch = None
-                self._open.append(_opened(origin, outputs, end)._replace(start=first))
+                self._open.append(_opened(self._step, origin, outputs, end)._replace(start=first))
                 yield from self._hand_out(outputs)
             elif watch:
                 watch.nothing_yet()

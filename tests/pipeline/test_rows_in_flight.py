@@ -29,6 +29,31 @@ def test_a_chunk_that_comes_out_in_another_order_is_repeated_with_a_count(datase
     assert sorted(after.rows) == list(range(600))
 
 
+@pytest.mark.parametrize("removed", [[], ["__key__"]], ids=["keyed", "with only the URL"])
+def test_values_that_move_under_keys_that_stay_are_noticed_but_new_values_are_not(tmp_path, removed):
+    def resumed(function):
+        ds = load(files, columns=["__key__", "__url__", "cls"]).map(function, batched=True, remove_columns=removed)
+        before = simulate(ds, 1, batch_size=10, steps=3)
+        return before.rows + simulate(ds, 1, batch_size=10, state=before.states[0]).rows
+
+    files = write_shards(tmp_path, [100])
+    with pytest.warns(ShardSafeWarning, match="repeats up to 30 rows"):
+        assert sorted(resumed(permuted)[30:]) == list(range(100))
+    assert resumed(lambda batch: {"noise": [random.random() for _ in batch["cls"]]}) == list(range(100))
+
+
+def test_a_column_of_sequences_that_decode_on_demand_is_not_read(dataset):
+    class Video:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, frame):
+            pytest.fail("a frame was decoded")
+
+    videos = dataset.map(lambda batch: {"video": [Video() for _ in batch["cls"]]}, batched=True, remove_columns="cls")
+    assert sum(1 for _ in videos) == 600
+
+
 @pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
 def test_ranks_that_even_out_after_a_permuting_map_lose_nothing(dataset):
     run = simulate(dataset.filter(lambda row: row["cls"] < 300).map(permuted, batched=True), 2, batch_size=10)
