@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 import time
 import uuid
 from itertools import islice
@@ -19,12 +20,14 @@ STEPS = 30
 
 
 def write_sparse(folder, names, counts):
-    """Each has records of its own, and then zeros up to about a gigabyte, which take no room."""
+    """Each has one record with about a gigabyte of zeros, which take no room. A sidecar states other counts."""
     folder.mkdir(exist_ok=True)
     for name in names:
         draw = Random(name)
-        (folder / name).write_bytes(pack(members_of(draw.randrange(10**6)))[:2048])
-        os.truncate(folder / name, 512 * draw.randrange(1_900_000, 2_000_000))
+        number, zeros = draw.randrange(10**6), tarfile.TarInfo()
+        zeros.name, zeros.size = f"{number:06d}.bin", 512 * draw.randrange(1_900_000, 2_000_000)
+        (folder / name).write_bytes(pack(members_of(number))[:1024] + zeros.tobuf(tarfile.USTAR_FORMAT))
+        os.truncate(folder / name, 1536 + zeros.size + 1024)
         counts[name] = draw.randrange(9000, 10_000)
     (folder / "sizes.json").write_text(json.dumps(counts))
 
@@ -37,7 +40,7 @@ def cpu_seconds(call):
 
 def large_state(folder, names):
     def loader():
-        dataset = load(folder / "*.tar").select_columns("cls").shuffle(seed=0)
+        dataset = load(folder / "*.tar", columns=["cls"]).shuffle(seed=0)
         return hf_shardsafe.DataLoader(dataset, 32, rank=0, world_size=1024)
 
     counts = {}
@@ -45,7 +48,7 @@ def large_state(folder, names):
     before = loader()
     state, first = cpu_seconds(before.state_dict)
     later = min(cpu_seconds(before.state_dict)[1] for _ in range(5))
-    # The zeros hold no records, so the steps are written into the state and not taken.
+    # The counts are made up, so the steps are written into the state and not taken.
     history = ["world_size=1024 num_workers=8 batch_size=32 remainder=pad drop_last=false steps=9000"]
     state = {**state, "history": history, "details": "shuffled_for=1024"}
     write_sparse(folder, names[SHARDS:], counts)
