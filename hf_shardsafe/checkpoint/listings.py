@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -28,14 +28,14 @@ from hf_shardsafe.storage.shard import Shard, StorageConfig, split_folder
 VERSIONS = "versions"
 
 _DIGITS = 6
-_NAME_DIGITS = 10
+_NAME_DIGITS = 8  # two shards are only confused if their sizes and marks agree too
 _READ_WHOLE_BYTES = 256 << 10
 _SAMPLE_BYTES = 4 << 10
 _TAIL_BYTES = 12 << 10  # a record that is appended within a tar's padding changes no size
 _SAMPLES = 15
 _MOST_SAMPLED_INSIDE = 4096
 _MANY_SHARDS = 256
-_LONGEST_WITH_NAMES = 1_900_000
+_LONGEST_WITH_NAMES = 1_700_000
 _MOST_UNPACKED_BYTES = 1 << 30
 
 
@@ -153,9 +153,28 @@ def with_digests(listing: Listing) -> Listing:
     return replace(listing, names=names, has_digests=True)
 
 
+def _stored(listing: Listing) -> dict[str, Any]:
+    """Digests of one length are laid end to end, since quotes and commas would take as much room as they do."""
+    columns = {field.name: getattr(listing, field.name) for field in fields(listing)}
+    return {**columns, **{name: "".join(columns[name]) for name in _digest_columns(columns)}}
+
+
+def _restored(columns: dict[str, Any]) -> Listing:
+    shards = len(columns["places"])
+    for name in _digest_columns(columns):
+        text = columns[name]
+        digits = max(len(text) // max(shards, 1), 1)
+        columns[name] = [text[start : start + digits] for start in range(0, len(text), digits)]
+    return Listing(**columns)
+
+
+def _digest_columns(columns: dict[str, Any]) -> list[str]:
+    return ["marks", "names"] if columns["has_digests"] else ["marks"]
+
+
 def _packed(listings: Sequence[Listing]) -> str:
     """After a change, several listings hold the same shards. Long-distance matching stores those once."""
-    text = orjson.dumps([{field.name: getattr(one, field.name) for field in fields(one)} for one in listings])
+    text = orjson.dumps(list(map(_stored, listings)))
     options: dict[int, int] = {
         zstd.CompressionParameter.enable_long_distance_matching: 1,
         zstd.CompressionParameter.checksum_flag: 1,
@@ -174,4 +193,4 @@ def load_listings(text: str) -> list[Listing]:
         unpacked = zstd.ZstdDecompressor().decompress(base64.b64decode(text), _MOST_UNPACKED_BYTES)
     except zstd.ZstdError as error:
         raise ValueError(error) from None
-    return [Listing(**columns) for columns in orjson.loads(unpacked)]
+    return list(map(_restored, orjson.loads(unpacked)))
