@@ -88,17 +88,24 @@ class _Scale:
             return int(value.width * value.height) * (1 if value.mode in _ONE_BYTE_IMAGE_MODES else 4)
         if isinstance(value, io.BytesIO):
             return len(value.getvalue())
+        if hasattr(value, "get_total_buffer_size"):  # a slice of Arrow's keeps all of its buffers
+            return int(value.get_total_buffer_size())
         if isinstance(size := getattr(value, "nbytes", None), int):
             return size
         return sys.getsizeof(value) + sum(map(self.weigh, gc.get_referents(value)))
 
 
 def _bytes_behind_slice(value: Any) -> int:
-    """For an array or a tensor that shows only a part of a larger one, the size of that one. Else 0."""
-    if isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray | bytes | bytearray):
-        whole = value.base.nbytes if isinstance(value.base, np.ndarray) else len(value.base)
+    """For an array, a tensor or a memoryview that may show only a part of a larger one, the size of that. Else 0."""
+    if isinstance(value, np.ndarray | memoryview):
+        owner = value.base if isinstance(value, np.ndarray) else value.obj
+        own_size = len(owner) if isinstance(owner, bytes | bytearray) else getattr(owner, "nbytes", 0)
+        whole = _bytes_behind_slice(owner) or own_size
     elif hasattr(value, "untyped_storage") and not value.is_sparse:
-        whole = value.untyped_storage().nbytes()
+        storage = value.untyped_storage()
+        whole = storage.nbytes()
+        if not storage.resizable():  # as after `torch.from_numpy`, which hides how large the array is
+            return int(whole)
     else:
         return 0
     return whole if whole > value.nbytes + _HARMLESS_SLACK_BYTES else 0
@@ -109,9 +116,9 @@ def _without_slices(value: Any) -> Any:
         return {name: _without_slices(item) for name, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_without_slices, value))
-    if _bytes_behind_slice(value):
-        return value.copy() if isinstance(value, np.ndarray) else value.clone()
-    return value
+    if not _bytes_behind_slice(value) or isinstance(value, memoryview):
+        return value
+    return value.copy() if isinstance(value, np.ndarray) else value.clone()
 
 
 class _SpilledRow(NamedTuple):

@@ -1,10 +1,12 @@
 import random
 import sys
+import weakref
 from collections import Counter
 from itertools import count, islice
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,7 @@ from support.shards import flat, load, through_json, write_shards
 from support.simulation import simulate
 
 from hf_shardsafe import DataLoader, ShardSafeError, ShardSafeWarning, bucket_batches
+from hf_shardsafe.pipeline.held_rows import weighed
 from hf_shardsafe.plan.buckets import BucketLimits, Buckets, Waiting
 
 RECORDS = 900
@@ -197,6 +200,24 @@ def test_a_waiting_slice_lets_go_of_its_array(files):
     assert [array[0] for array in batch["array"]] == [tensor[0] for tensor in tensors] == list(range(30))
     assert all(array.base is None for array in batch["array"])
     assert {tensor.untyped_storage().nbytes() for tensor in tensors} == {16}
+
+
+SLICES = {
+    "tensor of an array": lambda array: torch.from_numpy(array[:2]),
+    "array of a tensor": lambda array: torch.from_numpy(array)[:2].numpy(),
+    "memoryview": lambda array: memoryview(array)[:2],
+    "Arrow": lambda array: pa.array(array)[:2],
+}
+
+
+@pytest.mark.parametrize("cut", SLICES.values(), ids=SLICES)
+def test_the_array_behind_a_slice_of_another_library_is_let_go_or_counted(cut):
+    array = np.arange(LARGE)
+    whole, nbytes = weakref.ref(array), array.nbytes
+    row, size = weighed({"value": cut(array)})
+    del array
+    assert np.asarray(row["value"]).tolist() == [0, 1]
+    assert size >= nbytes if whole() is not None else size < 100
 
 
 @pytest.mark.slow
