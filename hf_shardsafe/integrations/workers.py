@@ -58,6 +58,19 @@ class _Single:
         return self.convert(rows[0])
 
 
+@dataclass
+class _WorkerInit:
+    """A `worker_init_fn` that reaches a spawned worker even if it is a lambda."""
+
+    function: Callable[[int], object]
+
+    def __getstate__(self) -> object:
+        return with_functions(self.__dict__)
+
+    def __call__(self, worker: int) -> None:
+        self.function(worker)
+
+
 def _unchanged(item: object) -> object:
     return item
 
@@ -149,6 +162,8 @@ class TorchWorkers:
     def configure(self, loader: data.DataLoader[Any]) -> None:
         """Use its options for the workers that are started from now on."""
         self._options = {name: getattr(loader, name) for name in _PASSED_ON}
+        if loader.worker_init_fn:
+            self._options["worker_init_fn"] = _WorkerInit(loader.worker_init_fn)
         collate: Any = loader.collate_fn
         collate = collate if loader.batch_size else _Single(collate)
         self._collate = HandOver(collate) if loader.num_workers else collate

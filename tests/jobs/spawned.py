@@ -30,6 +30,7 @@ class Data:
 if __name__ == "__main__":
     data = Data(sys.argv[1])
     options = {"batch_size": 4, "num_workers": 1, "multiprocessing_context": "spawn"}
-    ours = hf_shardsafe.DataLoader(data.rows, **options, collate_fn=lambda rows: [row["cls"] for row in rows])
+    functions = {"collate_fn": lambda rows: [row["cls"] for row in rows], "worker_init_fn": lambda worker: None}
+    ours = hf_shardsafe.DataLoader(data.rows, **options, **functions)
     plain = torch.utils.data.DataLoader(data.rows, **options)
     print(json.dumps([list(ours), [batch["cls"].tolist() for batch in plain], int(data.calls)]))
