@@ -32,7 +32,7 @@ __all__ = [
 ]  # DataLoader and TrainerMixin are left out, so that `import *` works without torch
 
 _HOMES = {
-    "DataLoader": "integrations.loader",
+    "DataLoader": "integrations.torch.loader",
     "TFRecord": "hf.builder.tfrecord",
     "TrainerMixin": "integrations.trainer.mixin",
     "WebDataset": "hf.builder.webdataset",
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from hf_shardsafe.hf.dataset.streaming import from_stock
     from hf_shardsafe.hf.dataset.token_blocks import token_blocks
     from hf_shardsafe.hf.registration import load_dataset, register, unregister
-    from hf_shardsafe.integrations.loader import DataLoader as DataLoader
+    from hf_shardsafe.integrations.torch.loader import DataLoader as DataLoader
     from hf_shardsafe.integrations.trainer.mixin import TrainerMixin as TrainerMixin
     from hf_shardsafe.tables.join import join
     from hf_shardsafe.tables.metadata import metadata

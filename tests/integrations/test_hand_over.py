@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from hf_shardsafe.integrations import hand_over
+from hf_shardsafe.integrations.torch import hand_over
 
 pytestmark = pytest.mark.timeout(120)
 Pair = namedtuple("Pair", ["left", "right"])

@@ -19,7 +19,7 @@ from hf_shardsafe.integrations.lightning import loop
 from hf_shardsafe.integrations.lightning.follower import Follower
 
 if TYPE_CHECKING:
-    from hf_shardsafe.integrations.loader import DataLoader
+    from hf_shardsafe.integrations.torch.loader import DataLoader
 
 #: Our entry in a checkpoint. The loaders' states stay where Lightning puts them.
 _KEY = "hf_shardsafe"
@@ -53,7 +53,7 @@ def _callback_class(package: str) -> type[Any]:
 
 
 def _is_ours(loader: object) -> bool:
-    module = sys.modules.get("hf_shardsafe.integrations.loader")
+    module = sys.modules.get("hf_shardsafe.integrations.torch.loader")
     return module is not None and isinstance(loader, module.DataLoader)
 
 
@@ -96,7 +96,7 @@ class _Hooks:
 
     def _stateful_loaders(self, trainer: Any) -> list[Any]:
         """The training loaders that have a state, ours or not, in the order of their states in a checkpoint."""
-        if not self._is_active or "hf_shardsafe.integrations.loader" not in sys.modules:
+        if not self._is_active or "hf_shardsafe.integrations.torch.loader" not in sys.modules:
             return []
         loaders = import_module(f"{self._package}.utilities").CombinedLoader(trainer.train_dataloader).flattened
         return [loader for loader in loaders if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")]

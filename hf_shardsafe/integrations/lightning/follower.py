@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hf_shardsafe.errors import StateError
 
 if TYPE_CHECKING:
-    from hf_shardsafe.integrations.loader import DataLoader
+    from hf_shardsafe.integrations.torch.loader import DataLoader
     from hf_shardsafe.loading.bookmarks import Bookmark
 
 logger = logging.getLogger("hf_shardsafe")

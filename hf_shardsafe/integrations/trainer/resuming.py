@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 
 from hf_shardsafe.errors import warn
 from hf_shardsafe.hf.dataset.streaming import spec_of
-from hf_shardsafe.integrations.loader import DataLoader
+from hf_shardsafe.integrations.torch.loader import DataLoader
 from hf_shardsafe.integrations.trainer.checkpoints import Checkpoint, StepShape
 from hf_shardsafe.loading.bookmarks import Bookmark
 

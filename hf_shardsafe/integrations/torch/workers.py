@@ -18,7 +18,7 @@ from torch.utils import data
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed import job
 from hf_shardsafe.distributed.spawning import with_functions
-from hf_shardsafe.integrations.hand_over import HandOver
+from hf_shardsafe.integrations.torch.hand_over import HandOver
 from hf_shardsafe.loading.stats import LoaderStats, Work, WorkerMeter, counting_sources
 from hf_shardsafe.loading.task import Delivery, PlannedTask, Task, Worker, WorkerReport
 from hf_shardsafe.pipeline.node import Node
