@@ -88,7 +88,7 @@ def _spare_the_collector(process: int) -> None:
 
 
 def _started(loader: data.DataLoader[Any]) -> Iterator[Any]:
-    """Keeps the queues to its workers out of any garbage cycle that the iterator ends up in.
+    """`iter(loader)`, with the queues to its workers kept out of any garbage cycle that the iterator ends up in.
 
     The collector would close those first, and torch would then wait five seconds for each worker that it cannot reach.
     """
@@ -100,9 +100,9 @@ def _started(loader: data.DataLoader[Any]) -> Iterator[Any]:
 
 
 class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
-    """Running workers keep their copy of this, so a further task reaches them through a file.
+    """The dataset that torch's workers iterate over. It gives the collated batches of a task.
 
-    While that file is empty, they pause.
+    Running workers keep their copy of it, so a further task reaches them through a file. An empty file pauses them.
     """
 
     def __init__(
@@ -152,7 +152,7 @@ class WorkerDataset(data.IterableDataset[tuple[_Sealed, object]]):
 
 
 class TorchWorkers:
-    """They last for an epoch, or with `persistent_workers`, for all."""
+    """Runs tasks on torch's workers, which last for an epoch, or with `persistent_workers`, for all."""
 
     def __init__(self, output_format: OutputFormat, stats: LoaderStats) -> None:
         self._output_format, self._stats = output_format, stats
@@ -160,7 +160,7 @@ class TorchWorkers:
         self._running: tuple[WorkerDataset, data.DataLoader[Any] | None] | None = None
 
     def configure(self, loader: data.DataLoader[Any]) -> None:
-        """Use its options for the workers that are started from now on."""
+        """Use the options of `loader` for the workers that are started from now on."""
         self._options = {name: getattr(loader, name) for name in _PASSED_ON}
         if loader.worker_init_fn:
             self._options["worker_init_fn"] = _WorkerInit(loader.worker_init_fn)
