@@ -11,7 +11,8 @@ import numpy as np
 
 from hf_shardsafe.checkpoint.continuing import Continuation
 from hf_shardsafe.checkpoint.description import SavedPipeline, description
-from hf_shardsafe.checkpoint.listings import listing_of
+from hf_shardsafe.checkpoint.differences import differences
+from hf_shardsafe.checkpoint.listings import listing_of, with_digests
 from hf_shardsafe.checkpoint.matching import (
     Entry,
     bounds_of,
@@ -22,7 +23,7 @@ from hf_shardsafe.checkpoint.matching import (
     what_became_of,
     with_sources,
 )
-from hf_shardsafe.checkpoint.outline import is_opaque, shape
+from hf_shardsafe.checkpoint.outline import is_opaque, outline_of, shape, skeleton_of
 from hf_shardsafe.checkpoint.progress import Course, Details, Progress, RankProgress, streams_in_turn
 from hf_shardsafe.checkpoint.reviving import Reviver
 from hf_shardsafe.checkpoint.state import checked_seeds, refusal
@@ -45,11 +46,12 @@ _UNTIL_THE_END = "Keep it as it was until the epoch ends."
 
 
 class Change(NamedTuple):
-    """`report` has a sentence for each thing that has changed, and for what that costs."""
+    """`report` has a sentence for each thing that has changed. `cost` says which records come twice."""
 
     progress: Progress
     seeds: list[int]
     report: list[str]
+    cost: str
 
 
 def _listing(leaf: Source) -> Listing:
@@ -57,8 +59,28 @@ def _listing(leaf: Source) -> Listing:
     return leaf.listing
 
 
+def _first_shard(listing: Listing) -> str:
+    return listing.name_of(0) if len(listing) else "(no shards)"
+
+
 def _named(listing: Listing) -> str:
     return f"the source that begins with {listing.name_of(0)}" if len(listing) else "an empty source"
+
+
+def _has_a_rewritten_shard(old: Listing, missing: list[int], new: Listing) -> bool:
+    """Whether the file of one of the `missing` shards is still there."""
+    new = with_digests(new) if old.has_digests else new
+    files = set(zip(new.folders, new.names, strict=True))
+    return any((old.folders[number], old.names[number]) in files for number in missing)
+
+
+def _cost(records_taken_back: int, rereads_a_shard: bool) -> str:
+    costs = []
+    if records_taken_back:
+        costs.append(f"About {records_taken_back:,} records are read again for rows in flight, and some come twice.")
+    if rereads_a_shard:
+        costs.append("A rewritten shard is read whole, so records that it has kept may come twice.")
+    return " ".join(costs) or "No record comes twice."
 
 
 def _unread_positions(running: Node, context: Context, progress: Progress, order: str) -> list[Position | None]:
@@ -80,19 +102,28 @@ def _unread_positions(running: Node, context: Context, progress: Progress, order
 
 
 def _check_counting_steps(old: Entry, new: Entry) -> None:
+    """Refuse a change after which a position of one source would stand for other records."""
+
+    def refused(before: str, now: str, fix: str) -> StateError:
+        finding = f"for {_named(old.listing)}, the saved run had {before}, and this run has {now}"
+        return StateError(printable(f"Cannot resume: {finding}. {fix}"))
+
+    def takes(entry: Entry) -> str:
+        return " and ".join(f"take({rows}) of endless data" for rows in entry.rations) or "no take()"
+
     if old.listing.rule != new.listing.rule:
-        raise refusal(f"{_named(old.listing)} as", old.listing.rule, new.listing.rule, _UNTIL_THE_END)
+        raise refused(old.listing.rule, new.listing.rule, _UNTIL_THE_END)
     if old.selection != new.selection or (old.selector and old.rank_in_unit != new.rank_in_unit):
         fix = (
-            "What take(), skip(), shard() or subset() select, and the steps before them, cannot change within an "
-            "epoch. To leave records out, add a filter() after them."
+            "Steps that pick rows by their place, such as take(), skip(), shard(), subset() or an inner join(), and "
+            "the steps before them, cannot change within an epoch. To leave records out, add a filter() after them."
         )
-        raise refusal(f"from {_named(old.listing)}", old.selection, new.selection, fix)
+        raise refused(old.selection, new.selection, fix)
     if new.rations not in (old.rations, ()):
-        raise refusal("an endless dataset cut by take() at", old.rations, new.rations, _UNTIL_THE_END)
+        raise refused(takes(old), takes(new), _UNTIL_THE_END)
     if new.numbering not in (old.numbering, ""):
         fix = "A step with indices, and the steps before it, cannot be added or changed within an epoch."
-        raise refusal("the step with indices", old.numbering or None, new.numbering, fix)
+        raise refused(old.numbering or "no step with indices", new.numbering, fix)
 
 
 def _with_saved_seeds(new: Node, olds: Mapping[int, Entry], news: Mapping[int, Entry]) -> Node:
@@ -127,6 +158,8 @@ class _Comparison:
         self.in_use = entries_of(self.written, _listing)
         self.reviver = Reviver(self.listings)
         self.report: list[str] = []
+        #: Whether a shard that has other content now is read from its beginning.
+        self.rereads_a_shard = False
 
     def is_the_same(self, place: int) -> bool:
         if place not in self.in_use or place not in self.news:
@@ -142,6 +175,8 @@ class _Comparison:
             missing = np.flatnonzero(self.reviver.numbers(entry.listing, leaf.place) < 0).tolist()
             findings += [what_became_of(entry.listing, at, now and now.listing) for at in missing[:_SHARDS_NAMED]]
             total += len(missing)
+            if now and missing:
+                self.rereads_a_shard |= _has_a_rewritten_shard(entry.listing, missing, now.listing)
             steps += [entry.selector or entry.numberer or leaf] if missing else []
         if total:
             more = f"; and {total - _SHARDS_NAMED:,} more" if total > _SHARDS_NAMED else ""
@@ -200,7 +235,7 @@ class _Comparison:
             if source.place not in self.in_use:
                 self.report.append(f"Back, and read from where it was: {_named(now)}.")
             if (before := self.olds[source.place].listing.level) != now.level:
-                self.report.append(f"The index level of {_named(now)} is {now.level!r}. This lap ends at {before!r}.")
+                self.report.append(f"The index level of {_named(now)} was {before!r}, and is {now.level!r}.")
             if numbers := self.new_shards(source.place):
                 part = relisted(now.only(numbers), source.place)
                 shards, blocks = bound(part, source, now, np.array(numbers)), self._blocks_of_tokens(source.place)
@@ -232,8 +267,8 @@ def changed(epoch: SavedEpoch, written: Node, settled: Callable[[Node], Node], a
     remembering = sources.check_missing(allow_missing)
     new = _with_saved_seeds(new, sources.olds, sources.news)
     seeds, new = new.seeds(), settled(new)
-    if shape(sources.written) != shape(new):
-        sources.report.insert(0, f"The steps were {shape(sources.written)}, and are now {shape(new)}.")
+    skeleton = skeleton_of(outline_of(new), sources.listings)
+    steps = list(differences(sources.written, skeleton, lambda place: _first_shard(sources.listings[place])))
 
     with reading(progress.epoch, progress.details.shuffled_for) as context:
         continuation = Continuation(
@@ -258,10 +293,9 @@ def changed(epoch: SavedEpoch, written: Node, settled: Callable[[Node], Node], a
         continuation.take(running, context, [Between(position, None) for position in positions if position])
         node = continuation.pipeline()
 
-    again = continuation.records_taken_back
-    cost = f"About {again:,} records are read again for rows in flight, and some come twice." if again else ""
+    cost = _cost(continuation.records_taken_back, sources.rereads_a_shard)
     as_written = settled(written.with_seeds(seeds))
     course = Course(node, description(as_written, "loader", sources.listings, [node, *continuation.parked]))
     kept = {name: getattr(progress.details, name) for name in ("shuffled_for", "repeated", "fixed_epoch", "fixed_step")}
     details = Details(course, **kept, rows_before=progress.rows_delivered)
-    return Change(Progress(progress.epoch, details=details), seeds, [*sources.report, cost or "No record comes twice."])
+    return Change(Progress(progress.epoch, details=details), seeds, [*steps, *sources.report], cost)

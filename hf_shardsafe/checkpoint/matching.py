@@ -175,17 +175,18 @@ class Entry(NamedTuple):
         return _described(self.numberer) if self.numberer else ""
 
 
-def _paths(node: Node, above: tuple[Node, ...] = ()) -> Iterator[tuple[Source, tuple[Node, ...]]]:
+def paths_to_sources(node: Node, above: tuple[Node, ...] = ()) -> Iterator[tuple[Source, tuple[Node, ...]]]:
+    """Each source with the steps above it, from the top down."""
     if isinstance(node, Source):
         yield node, above
         return
     for child in node.inputs:
-        yield from _paths(child, (*above, node))
+        yield from paths_to_sources(child, (*above, node))
 
 
 def entries_of(node: Node, listing_of: Callable[[Source], Listing]) -> dict[int, Entry]:
     entries = {}
-    for source, steps in _paths(node):
+    for source, steps in paths_to_sources(node):
         unit = next((step for step in steps if selects(step) or numbers_rows(step)), source)
         entries[source.place] = Entry(
             listing=listing_of(source),

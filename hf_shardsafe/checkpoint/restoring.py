@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_shardsafe.checkpoint import legacy
-from hf_shardsafe.checkpoint.change import SavedEpoch, changed
+from hf_shardsafe.checkpoint.change import Change, SavedEpoch, changed
 from hf_shardsafe.checkpoint.description import SavedPipeline, description, listings_in, signature_in
 from hf_shardsafe.checkpoint.listings import listing_of
 from hf_shardsafe.checkpoint.matching import matched_shards, placed, what_became_of
@@ -19,7 +19,7 @@ from hf_shardsafe.checkpoint.merging import merged
 from hf_shardsafe.checkpoint.outline import outline_of
 from hf_shardsafe.checkpoint.progress import Course, Progress, RankProgress
 from hf_shardsafe.checkpoint.reviving import Reviver
-from hf_shardsafe.checkpoint.state import STATE_VERSION, State, check_kind, checked_seeds, data_of, refusal
+from hf_shardsafe.checkpoint.state import STATE_VERSION, State, check_kind, checked_seeds, data_of, refusal, seeds_fit
 from hf_shardsafe.distributed.job import RankInfo
 from hf_shardsafe.errors import StateError, printable
 from hf_shardsafe.pipeline.node import Node
@@ -36,6 +36,7 @@ logger = logging.getLogger("hf_shardsafe")
 Begin = Callable[[Node, Progress, Topology, RankInfo], RankProgress]
 
 _ORDERS = ("planned", "global", "agreed")
+_HAS_CHANGED = "The run has changed since the state was saved."
 _ONLY_THE_LOADER = "Use the same files and steps. hf_shardsafe.DataLoader also resumes after a change."
 
 
@@ -78,7 +79,9 @@ def restore(given: object, run: Resumer) -> Restored:
     node = run.as_read(legacy.under_rules(run.written, rules, leading["data"]))
     # A state from before the first batch holds the rank's own seeds.
     keeps_own = not begun and run.own_seeds in [list(one["seeds"]) for one in states]
-    seeds = None if keeps_own or signature_in(leading) != node.signature() else checked_seeds(leading["seeds"], node)
+    has_same_steps = signature_in(leading) == node.signature()
+    takes_new_seeds = has_same_steps and (is_over or not begun) and not seeds_fit(leading["seeds"], node)
+    seeds = checked_seeds(leading["seeds"], node) if has_same_steps and not (keeps_own or takes_new_seeds) else None
     node = run.settled(node if seeds is None else node.with_seeds(seeds))
 
     def progress_in(running: Node) -> Progress:
@@ -91,31 +94,44 @@ def restore(given: object, run: Resumer) -> Restored:
         )
 
     saved = SavedPipeline.of(leading) if leading["version"] == STATE_VERSION else None
-    course = _unchanged_course(leading, saved, node, rules, may_scan=bool(begun))
+    course = None if takes_new_seeds else _unchanged_course(leading, saved, node, rules, may_scan=bool(begun))
     if course and run.order_of(course.node) == leading["order"]:
         progress = progress_in(course.node)
         if course.node is not node or rules != STATE_VERSION:
             progress = replace(progress, details=progress.details._replace(course=course))
-        return Restored(progress, seeds)
+        notes = [] if progress.finished else _notes_on_order(run, node, course.node)
+        return Restored(progress, seeds, " ".join(notes))
 
-    has_changed = (
-        f"The data or the steps have changed since the state was saved ({leading['data']}; now {data_of(node)})."
-    )
-    if is_over or not begun:
-        progress = ranks[0].ended() if is_over else ranks[0]
-        return Restored(progress, seeds, f"{has_changed} Its epoch {'was over' if is_over else 'had not begun'}.")
+    if is_over:
+        return Restored(ranks[0].ended(), seeds, f"{_HAS_CHANGED} Its epoch was over, so the next one is read whole.")
+    if not begun:
+        return Restored(ranks[0], seeds, f"{_HAS_CHANGED} Its epoch had not begun, so it is read whole.")
     saved = legacy.saved_pipeline(leading, rules, node, saved)
     written = run.as_read(run.written if seeds is None else run.written.with_seeds(seeds))
     epoch = SavedEpoch(saved, leading["order"], ranks[states.index(leading)], progress_in)
     change = changed(epoch, written, run.settled, run.allow_missing)
     course = change.progress.details.course
     assert course
-    if (order := run.order_of(course.node)) != leading["order"]:
-        change.report.insert(-1, f"Its order was {leading['order']!r}, and is {order!r} for the rest of it.")
-    heading = (
-        f"The run has changed since the state was saved. Epoch {change.progress.epoch} goes on with what is unread."
-    )
-    return Restored(change.progress, change.seeds, "\n  ".join(map(printable, [heading, *change.report])))
+    return Restored(change.progress, change.seeds, _report(change, _notes_on_order(run, written, course.node)))
+
+
+def _notes_on_order(run: Resumer, written: Node, running: Node) -> list[str]:
+    """A sentence where the rest of an epoch is uncounted although a whole one would not be, as after a new index."""
+    as_written = run.order_of(written)
+    if as_written == "agreed" or run.order_of(running) != "agreed":
+        return []
+    lost = ", and global_order does not hold" if as_written == "global" else ""
+    return [f"The rest of this epoch cannot be counted ahead. Until it ends, several ranks need a process group{lost}."]
+
+
+def _report(change: Change, notes: list[str]) -> str:
+    details, number = change.progress.details, change.progress.epoch
+    what = f"Pass {number} over the data" if details.fixed_epoch or details.fixed_step else f"Epoch {number}"
+    heading = f"{_HAS_CHANGED} {what} goes on with what is unread."
+    changes = change.report or [
+        "It has the same shards and kinds of steps, but they are arranged or divided otherwise."
+    ]
+    return "\n  ".join(map(printable, [heading, *changes, *notes, change.cost]))
 
 
 def _leading(states: Sequence[State]) -> tuple[State, int]:

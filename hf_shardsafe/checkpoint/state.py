@@ -78,10 +78,15 @@ def check_kind(state: object, kind: str) -> State:
     return dict(state)
 
 
-def checked_seeds(saved: Sequence[int], node: Node) -> list[int]:
-    """The saved seeds, which stand in for any that the user left open."""
+def seeds_fit(saved: Sequence[int], node: Node) -> bool:
+    """Whether the saved seeds agree with all that the user has given."""
     shuffles = node.shuffles()
     differ = (shuffle.seed_is_explicit and shuffle.seed != seed for shuffle, seed in zip(shuffles, saved, strict=False))
-    if len(saved) != len(shuffles) or any(differ):
+    return len(saved) == len(shuffles) and not any(differ)
+
+
+def checked_seeds(saved: Sequence[int], node: Node) -> list[int]:
+    """The saved seeds, which stand in for any that the user left open."""
+    if not seeds_fit(saved, node):
         raise refusal("the seeds", saved, node.seeds(), "Shuffle with the seed of the run that saved it.")
     return list(saved)
