@@ -12,7 +12,7 @@ from datasets import interleave_datasets
 from support.shards import load, numbers, write_shards
 from support.stored_runs import in_process_group
 
-from hf_shardsafe import DataLoader
+from hf_shardsafe import DataLoader, bucket_batches
 from hf_shardsafe.storage.local import LocalFile
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_shardsafe.ShardSafeWarning")
@@ -77,6 +77,11 @@ def test_a_stall_among_many_quick_calls_is_the_functions_time(tmp_path):
 
     seconds = stats_after_a_pass(load(write_shards(tmp_path, [600])).map(stall))["stage_seconds"]
     assert max(seconds, key=seconds.get) == "map(stall)"
+
+
+def test_the_key_of_buckets_is_not_taken_for_decoding(shards):
+    buckets = bucket_batches(load(shards), key=napping_filter, batch_size=4)
+    assert stats_after_a_pass(buckets, batch_size=None, collate_fn=len)["stage_seconds"]["bucket_batches"] >= NAP
 
 
 def test_two_lambdas_are_two_stages(shards):

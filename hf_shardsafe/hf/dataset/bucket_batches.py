@@ -20,12 +20,15 @@ from hf_shardsafe.pipeline.origin import origin_of, row_like
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.plan.buckets import BucketLimits
 from hf_shardsafe.reader.context import Context
+from hf_shardsafe.stopwatch import Stage, stage_named
 
 #: A function of a row, or the name of a column.
 Trait = Callable[[Row], Any] | str
 
 _FEWEST_WAITING_ROWS = 1000
 _WAITING_BATCHES = 32
+#: What `loader.stats()` calls the time in `key` and `length`.
+_STAGE = "bucket_batches"
 
 
 def bucket_batches(
@@ -108,16 +111,23 @@ class AddTraits(RowOp, TakesLazyRows):
         return Needs(traced=True, seeded=above.seeded)
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
-        convert = self.output_format.for_rows()
-        for row in rows:
+        convert, stage = self.output_format.for_rows(), stage_named(_STAGE) or Stage(_STAGE)
+        for number, row in enumerate(rows):
             if row is None:
                 yield None
                 continue
+            stage.row = row
+            if not number % stage.period:
+                stage.start()
             try:
                 traits = self._traits(row, dict(presented(row, convert) if convert else row))
             except Exception as error:
                 name_place(error, place_of(row))
                 raise
+            finally:
+                if stage.began is not None:
+                    stage.stop()
+                stage.row = None
             yield row_like(row, {**row, TRAITS: traits})
 
     def _traits(self, row: Row, shown: Row) -> Traits:
