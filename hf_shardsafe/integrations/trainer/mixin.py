@@ -47,7 +47,7 @@ class _Training:
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
-    """Makes `transformers.Trainer`, or a subclass such as TRL's, resume by seeking and evaluate exactly.
+    """Makes `transformers.Trainer`, or a subclass of it, resume by seeking and evaluate exactly.
 
     Training reads through `hf_shardsafe.DataLoader`, and every checkpoint holds its position. A resume may have another
     world size, batch size and accumulation. `evaluate` and `predict` count each record once, in the loss too, also
