@@ -175,9 +175,12 @@ def _digest_columns(columns: dict[str, Any]) -> list[str]:
 def _packed(listings: Sequence[Listing]) -> str:
     """After a change, several listings hold the same shards. Long-distance matching stores those once."""
     text = orjson.dumps(list(map(_stored, listings)))
+    setting = zstd.CompressionParameter
     options: dict[int, int] = {
-        zstd.CompressionParameter.enable_long_distance_matching: 1,
-        zstd.CompressionParameter.checksum_flag: 1,
+        setting.enable_long_distance_matching: 1,
+        setting.ldm_hash_rate_log: 4,  # new shards cut the lists into short matches
+        setting.ldm_min_match: 32,
+        setting.checksum_flag: 1,
     }
     return base64.b64encode(zstd.compress(text, options=options)).decode()
 
