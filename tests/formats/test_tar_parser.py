@@ -128,6 +128,14 @@ def test_a_cut_at_any_byte_of_a_gzip_shard_is_an_error():
             parse(blob[:length])
 
 
+def test_a_scan_and_a_read_that_skip_damage_agree_on_a_cut_gzip_shard():
+    blob, usual = pack(basic(3)[0]), frozenset(parse(pack(basic(1)[0]))[0].fields)
+    for length in range(2048, 4096 + 1, 64):
+        cut = gzip.compress(blob, 0)[: length + 15]  # stored as it is, after 15 bytes of headers
+        scanned, read = (parse(cut, skip=True, usual=usual, wanted=wanted) for wanted in (no_field, None))
+        assert [(type(item), item.offset) for item in scanned] == [(type(item), item.offset) for item in read]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("record", [0, 37, 99])
 def test_any_flipped_header_byte_is_caught_by_both_readers(record):

@@ -232,7 +232,8 @@ class SpanReader:
             payload = size
         elif not parsing.defer_payload or (payload := parsing.defer_payload(field_name, data_offset, size)) is None:
             payload = headers.bytes_at(data_offset, size)
-            if len(payload) < size:
+            # A cut in the padding counts too, as it does for a scan, which reads no payload.
+            if len(payload) < size or (not file_size and not headers.bytes_at(end - 1, 1)):
                 raise self._cut(record, position, member)
         record.payloads.append(payload if wanted or parsing.sizes else None)
         if record.problem and not parsing.skip:
