@@ -45,7 +45,10 @@ def content_checksum(value: Any, running: int = 0) -> int:
 
 
 def _record_name(row: Element) -> str | None:
-    """What tells the row's record from others, if the row stands for one record."""
+    """What tells the row's record from others, if the row stands for one record.
+
+    A key counts the same with and without an origin, since later steps decide whether rows have one.
+    """
     origin = getattr(row, "origin", None)
     if origin and (len(origin) < len(Origin._fields) or origin.part is None):
         _, key, offset, *_ = origin
@@ -53,7 +56,7 @@ def _record_name(row: Element) -> str | None:
     if not isinstance(row := peeked(row), dict):  # a record that is not decoded yet
         return f"{getattr(row, 'key', '')} at {getattr(row, 'offset', '')}"
     key = dict.get(row, "__key__")
-    return repr(key) if isinstance(key, str | int | list) else None
+    return str(key) if isinstance(key, str | int | list) else None
 
 
 def is_text_or_tokens(value: Element) -> bool:

@@ -4,8 +4,8 @@ from itertools import islice
 
 import pytest
 from datasets import interleave_datasets
-from support.shard_cases import pack
-from support.shards import batches, flat, load, members_of, through_json, write_shards
+from support.shard_cases import pack, picture
+from support.shards import batches, flat, load, members_of, numbers, through_json, write_shards
 
 from hf_shardsafe import DataLoader
 
@@ -77,3 +77,31 @@ def test_the_next_epoch_takes_another_seed(source, index):
     fresh.set_epoch(1)
     assert batches(resumed) == batches(fresh)
     assert sorted(flat(batches(fresh))) == list(range(40))
+
+
+LATER_STEPS = {
+    "filter": lambda ds: ds.filter(lambda row: True),
+    "map": lambda ds: ds.map(lambda row: row),
+    "seeded map": lambda ds: ds.map(lambda row: row, seed=0),
+    "columns": lambda ds: ds.select_columns("cls"),
+    "torch": lambda ds: ds.with_format("torch"),
+}
+FUNCTIONS = {
+    "keeps the rows": (lambda batch: {"twice": [2 * number for number in batch["cls"]]}, None),
+    "drops the keys": (lambda batch: {"cls": batch["cls"]}, "__key__"),
+    "makes other keys": (lambda batch: {"__key__": [f"new {key}" for key in batch["__key__"]]}, None),
+    "drops a row": (lambda batch: {name: values[1:] for name, values in batch.items()}, None),
+}
+
+
+@pytest.mark.parametrize("later", LATER_STEPS.values(), ids=LATER_STEPS)
+@pytest.mark.parametrize(("function", "removed"), FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_step_after_a_batched_map_repeats_nothing_of_its_chunk(tmp_path, function, removed, later):
+    files = write_shards(tmp_path, [12], members=lambda n: [*members_of(n), (f"{n:06d}.png", picture(n))])
+    chunks = load(files).map(function, batched=True, remove_columns=removed)
+    whole = numbers(chunks)
+    for before, after in [(chunks, later(chunks)), (later(chunks), chunks)]:
+        first, second = (DataLoader(dataset, None) for dataset in (before, after))
+        seen = numbers(islice(first, 5))
+        second.load_state_dict(first.state_dict())
+        assert seen + numbers(second) == whole

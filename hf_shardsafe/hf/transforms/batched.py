@@ -221,7 +221,9 @@ class MapBatches(_BatchedCall):
             columns = self.call.merged(attempt.shown, attempt.given, attempt.result)
             passed_on = [name for name, values in stored_values(columns) if values is before.get(name)]
             rows = _rows_of(columns, passed_on, attempt.batch.rows)
-            needs_origins = self.above.traced or "__key__" not in columns  # to know the rows when they are made again
+            # Rows that are made again are known by their records' keys, or else by their origins.
+            has_keys = bool(rows) and _have_same_keys(rows[:1], inputs[:1])
+            needs_origins = self.above.traced or not has_keys
             aligned = needs_origins and len(rows) == len(inputs) and _keeps_order(columns, before, inputs)
         if aligned or (self.above.traced and len(rows) == len(inputs) and _have_same_keys(rows, inputs)):
             return map(_with_origin_of, rows, inputs)
@@ -286,9 +288,15 @@ def _rows_of(batch: Row, passed_on: list[str], inputs: list[Row]) -> list[Row]:
             f"Column lengths mismatch after map: {lengths}. Return columns of one length, "
             "and drop the input columns of another length with remove_columns."
         )
-    new_row = LazyRow if unread else dict
+    new_row = _lazy_row if unread else dict
     values_by_row = zip(*columns.values(), strict=True)
     return list(map(new_row, map(zip, repeat(tuple(columns)), values_by_row)))
+
+
+def _lazy_row(values: Iterable[tuple[str, Any]]) -> Row:
+    row = LazyRow(values)
+    row.origin = None
+    return row
 
 
 def _is_unread(column: object) -> bool:
