@@ -40,6 +40,21 @@ def holds_numbers(feature: Feature) -> bool:
     return element is not None and holds_numbers(element)
 
 
+def _array_maker(feature: Feature) -> Convert | None:
+    """Makes an array of each list of numbers in a value. None if the feature has no such list."""
+    if holds_numbers(feature) or getattr(feature, "shape", None):
+        return _as_array
+    members = feature.items() if isinstance(feature, dict) else ()
+    makers = {name: make for name, member in members if (make := _array_maker(member))}
+    return partial(_with_arrays, makers) if makers else None
+
+
+def _with_arrays(makers: dict[str, Convert], value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    return value | {name: make(value[name]) for name, make in makers.items() if name in value}
+
+
 def _as_array(value: Any) -> Any:
     with suppress(ValueError):  # for lists of uneven lengths
         if (array := np.asarray(value)).size and array.dtype.kind in "iuf":
@@ -91,9 +106,9 @@ class DecodeNamedValues(Decode):
     def _finisher_for_target(self, column: str) -> Convert | None:
         """A format would make a tensor of each number in a list, and stack those."""
         finish = self.finisher(column)
-        if self.target != "tensors" or not holds_numbers(self.features[column]):
+        if self.target != "tensors" or (as_arrays := _array_maker(self.features[column])) is None:
             return finish
-        return _as_array if finish is None else lambda value: _as_array(finish(value))
+        return as_arrays if finish is None else lambda value: as_arrays(finish(value))
 
     def __call__(self, context: Context, rows: Iterator[Any], first: int) -> Iterator[Row | None]:
         if not isinstance(rows, BatchedRecords) or self.row_kind != "plain" or self.threads or self.skips:

@@ -250,3 +250,44 @@ def test_a_look_reads_one_footer_and_ranks_share_the_rest(tmp_path, monkeypatch)
 def test_the_order_of_a_shuffle_is_part_of_the_format(tmp_path):
     dataset = load(write_files(tmp_path, "parquet", [9, 5], group_rows=2), "parquet")
     assert flat(by_rank(dataset.shuffle(seed=0, buffer_size=4), 2)) == [6, 13, 7, 0, 12, 11, 1, 4, 9, 10, 5, 8, 3, 2]
+
+
+def test_empty_files_give_neither_rows_nor_features(tmp_path):
+    pq.write_table(pa.table({}), tmp_path / "0.parquet")  # as from an empty DataFrame
+    pq.write_table(pa.table({"cls": pa.nulls(0)}), tmp_path / "1.parquet")
+    write_rows(tmp_path / "2.parquet", rows_of(0, 3))
+    pq.write_table(pa.table({}), tmp_path / "3.parquet")
+    dataset = load(tmp_path / "*.parquet", "parquet")
+    assert (len(dataset), dataset.features["cls"]) == (3, datasets.Value("int64"))
+    assert sorted(numbers(dataset.shuffle(seed=0))) == [0, 1, 2]
+    assert numbers(load(tmp_path / "*.parquet", "parquet", filters=[("cls", ">", 0)])) == [1, 2]
+    assert list(load(tmp_path / "0.parquet", "parquet", filters=[("cls", ">", 0)])) == []
+
+
+def test_columns_that_datasets_cannot_describe(tmp_path):
+    tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"cls": [7], "tags": tags}), path := tmp_path / "map.parquet")
+    with pytest.raises(ShardSafeError, match=r"map.parquet: the column 'tags' is map<.*columns="):
+        load(path, "parquet")
+    for options in ({"columns": ["cls"]}, {"features": datasets.Features({"cls": datasets.Value("int8")})}):
+        assert list(load(path, "parquet", **options)) == [{"cls": 7}]
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), path := tmp_path / "twice.parquet")
+    with pytest.raises(ShardError, match="several columns named 'a'"):
+        load(path, "parquet")
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="older releases cannot store string_view")
+def test_what_a_filter_cannot_do_is_no_damage_to_skip(tmp_path):
+    table = pa.table({"cls": [0, 1, 2], "text": pa.array(["a", "b", "c"], pa.string_view())})
+    pq.write_table(table, path := tmp_path / "rows.parquet")
+    assert list(load(path, "parquet", filters=[("cls", "==", 1)], on_error="skip")) == [{"cls": 1, "text": "b"}]
+    with pytest.raises(ShardSafeError, match="it gives int64, not true or false"):
+        load(path, "parquet", filters=pc.field("cls"), on_error="skip")
+
+
+def test_nested_numbers_have_the_types_of_stock_in_a_format(tmp_path):
+    features = {"grid": datasets.Array2D((1, 2), "float32"), "box": {"xy": compat.list_of(datasets.Value("float64"))}}
+    table = {"grid": [[[1, 2]]], "box": [{"xy": [0.5, 1]}]}
+    datasets.Dataset.from_dict(table, datasets.Features(features)).to_parquet(path := tmp_path / "rows.parquet")
+    (row,) = load(path, "parquet").with_format("numpy")
+    assert repr(row) == repr({"grid": np.float32([[1, 2]]), "box": {"xy": np.float32([0.5, 1])}})

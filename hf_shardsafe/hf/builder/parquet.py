@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
+import pyarrow as pa
 
 from hf_shardsafe import compat
+from hf_shardsafe.decode.aliases import Feature
 from hf_shardsafe.decode.base import Decode
 from hf_shardsafe.decode.parquet_rows import ColumnValues, DecodeParquet
-from hf_shardsafe.errors import ShardError, ShardSafeError, printable, warn
+from hf_shardsafe.errors import SchemaError, ShardError, ShardSafeError, printable, redact, warn
 from hf_shardsafe.hf.builder import streaming
 from hf_shardsafe.hf.builder.data_files import DataFileConfig, DataFileSelection, without_stock_options
 from hf_shardsafe.hf.builder.selection import ChoosesShards, some_of
@@ -49,28 +52,42 @@ class Parquet(streaming.StreamingBuilder):
         return DataFileSelection(PARQUET_NAMES, self._lister)
 
     def _first_footer(self, shards: Sequence[Shard]) -> Footer | None:
-        """Damage is left for the reader that owns it to report, unless there is nothing else to go by."""
-        listed, errors = tuple(shards), []
+        if (listed := tuple(shards)) not in self._firsts:
+            self._firsts[listed] = self._first_with_rows(listed)
+        return self._firsts[listed]
+
+    def _first_with_rows(self, shards: Sequence[Shard]) -> Footer | None:
+        """An empty file often has no true types. Damage is for its reader to report, unless no file is sound."""
+        empty, damage = None, None
         with Session() as session:
-            for shard in () if listed in self._firsts else listed:
+            for shard in shards:
                 try:
-                    self._firsts[listed] = read_footer(session, self.storage, shard)
-                    break
+                    footer = read_footer(session, self.storage, shard)
                 except ShardError as error:
-                    errors.append(error)
-        if errors and listed not in self._firsts:
-            raise errors[0]
-        return self._firsts.get(listed)
+                    damage = damage or error
+                    continue
+                if footer.rows:
+                    return footer
+                empty = empty or footer
+        if damage and not empty:
+            raise damage
+        return empty
 
     def settled(self, splits: streaming.Splits) -> Decode:
         first = next(filter(None, map(self._first_footer, splits.values())), None)
-        inferred = datasets.Features.from_arrow_schema(first.schema) if first else datasets.Features()
         given, card, columns = self._given_features, self._card_features, self.config.columns
-        features = given or card or inferred
+        stored = _features_of(first.schema) if first else {}
+        inferred = datasets.Features({name: feature for name, feature in stored.items() if feature is not None})
+        features = given or card or stored
         if columns is not None and features:
             if missing := [column for column in columns if column not in features]:
                 raise ShardSafeError(printable(f"columns= names {missing}, but the columns are {list(features)}."))
-            features = datasets.Features({name: features[name] for name in features if name in columns})
+            features = {name: features[name] for name in features if name in columns}
+        for name, feature in features.items():
+            if first and feature is None:
+                cause = f"the column '{name}' is {first.schema.field(name).type}, for which datasets has no feature"
+                raise SchemaError(printable(f"{redact(first.shard.url)}: {cause}. Choose the others with columns=."))
+        features = datasets.Features(features)
         card_differs = bool(card) and card != inferred
         self._values = ColumnValues(features, declared=bool(given) or card_differs)
         decode = DecodeParquet(features=features, stored=features, **self.decoder_settings())
@@ -89,7 +106,7 @@ class Parquet(streaming.StreamingBuilder):
     def source(self, shards: Sequence[Shard], decode: Decode, published: Mapping[int, IndexedFile]) -> ParquetFiles:
         filters, first = self.config.filters, self._first_footer(shards)
         condition = None if filters is None else Condition.of(filters)
-        if condition and first:
+        if condition and first and first.rows:
             condition.columns(first)  # so that a wrong name is refused at once
         options = ReadOptions(self._values, decode.wanted(), condition, decode.skips)
         footers, stale = Footers(shards, self.storage, decode.skips), []
@@ -101,6 +118,18 @@ class Parquet(streaming.StreamingBuilder):
         if stale:
             warn(f"The index is stale for {some_of(stale)}, and is not used there. Run `hf-shardsafe index` again.")
         return ParquetFiles(footers, options, *_row_sizes(first))
+
+
+def _features_of(schema: pa.Schema) -> dict[str, Feature | None]:
+    """None for a column whose type has no feature, such as a map."""
+
+    def has_feature(column: pa.Field) -> bool:
+        with suppress(ValueError):
+            return bool(datasets.Features.from_arrow_schema(pa.schema([column])))
+        return False
+
+    known = datasets.Features.from_arrow_schema(pa.schema(filter(has_feature, schema), schema.metadata))
+    return {name: known.get(name) for name in schema.names}
 
 
 def _row_sizes(footer: Footer | None) -> tuple[int, dict[str, int]]:

@@ -45,10 +45,11 @@ class Condition:
 
     def _objection(self, schema: pa.Schema) -> str:
         try:
-            arrow_datasets.dataset(schema.empty_table()).scanner(filter=self.expression, use_threads=False)
+            found = arrow_datasets.dataset(schema.empty_table()).scanner({"matches": self.expression})
         except (pa.ArrowException, TypeError) as error:
             return str(error).partition("\n")[0]
-        return ""
+        kind = found.projected_schema.field("matches").type
+        return "" if pa.types.is_boolean(kind) else f"it gives {kind}, not true or false"
 
     def possible_groups(self, footer: Footer) -> set[int]:
         """The row groups whose statistics allow a match."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -78,12 +78,14 @@ def read_footer(session: Session, storage: StorageConfig, shard: Shard) -> Foote
     stored = _stored_footer(session, storage, shard)
     try:
         footer = Footer(shard, stored, pq.read_metadata(pa.BufferReader(stored)))
-        if min(footer.group_rows, default=0) < 0 or not footer.schema:
-            raise ValueError("it names no columns, or a count below zero")
+        if min(footer.group_rows, default=0) < 0 or (not footer.schema and footer.rows):
+            raise ValueError("it counts rows that have no columns, or fewer than none")
     except (pa.ArrowException, OSError, ValueError) as error:
         raise ShardError(
             f"its footer is corrupt ({str(error)[:200].strip()}). {FETCH_AGAIN}", shard=shard.url
         ) from None
+    if repeated := [name for name, count in Counter(footer.schema.names).items() if count > 1]:
+        raise ShardError(f"it has several columns named {repeated[0]!r}. Rename all but one.", shard=shard.url)
     return footer
 
 

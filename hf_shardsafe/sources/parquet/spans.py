@@ -171,7 +171,12 @@ class SpanReader:
         if (condition := self._options.condition) is None:
             return self._records(batch, list(numbers))
         matches = condition.matches(batch)
-        records = iter(self._records(batch.filter(pa.array(matches, pa.bool_())), list(compress(numbers, matches))))
+        try:
+            kept = batch.filter(pa.array(matches, pa.bool_()))
+        except pa.ArrowNotImplementedError:  # for some types, such as string_view
+            records: Iterator[Element] = compress(self._records(batch, list(numbers)), matches)
+        else:
+            records = iter(self._records(kept, list(compress(numbers, matches))))
         return [next(records) if is_match else LEFT_OUT for is_match in matches]
 
     def _records(self, batch: pa.RecordBatch, numbers: list[int]) -> Iterable[Element]:
