@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import date, datetime, timezone
+from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, partial
 from itertools import chain, repeat
 from operator import itemgetter, or_
@@ -27,6 +27,7 @@ from hf_shardsafe.formats.deferred import Deferred
 from hf_shardsafe.limits import Limits
 
 _SHOWN_BYTES = 60
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def object_in(line: bytes | Deferred, limits: Limits) -> Row:
@@ -38,8 +39,12 @@ def object_in(line: bytes | Deferred, limits: Limits) -> Row:
         cause = f"it is not UTF-8 (byte {line[error.start : error.start + 1]!r} at column {error.start + 1})"
         raise ShardError(f"{cause}. Save the file as UTF-8") from None
     except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and error.doc[error.pos] == "{":
+            cause = f"a second object begins at column {error.pos + 1}, as when files with no last newline are joined"
+            raise ShardError(f"{cause}. Give each object a line") from None
         cut = "" if line.endswith(b"\n") else " The file ends here, so it may be truncated."
-        cause = f"it is not JSON ({error.msg}, column {error.pos + 1}): {line.strip()[:_SHOWN_BYTES]!r}"
+        finding = f"{error.msg.removesuffix(' at')}, column {error.pos + 1}"
+        cause = f"it is not JSON ({finding}): {line.strip()[:_SHOWN_BYTES]!r}"
         raise ShardError(f"{cause}.{cut} Mend the line") from None
     except ShardError as error:
         raise ShardError(f"{error.cause} Or mend the line") from None
@@ -56,6 +61,12 @@ class DecodeJson(DecodeNamedValues):
 
     #: Gives the number of a record's line, or None where finding it would take too long.
     line_number: Callable[[Record], int | None] | None = field(default=None, repr=False, compare=False)
+    #: Whether the lines are known to hold integers past 64 bits, which orjson would round.
+    has_long_integers: bool = False
+
+    @property
+    def _loads(self) -> Callable[[bytes], Any]:
+        return json_decoder(self.limits) if self.has_long_integers else orjson.loads
 
     def place_of(self, record: Record) -> str:
         number = self.line_number and self.line_number(record)
@@ -68,13 +79,18 @@ class DecodeJson(DecodeNamedValues):
             return {}
 
     def values_reader(self) -> RowMaker:
-        template, loads = dict.fromkeys(self.features), orjson.loads
+        template, loads = dict.fromkeys(self.features), self._loads
         width, float_columns = len(template), self._float_columns
 
         def values(record: Record) -> Row:
             try:
                 row: Row = template | loads(record.payloads[0])
-            except (ValueError, TypeError):  # such as NaN, which only the standard library reads
+            except (
+                ValueError,
+                TypeError,
+                RecursionError,
+                ShardError,
+            ):  # such as NaN, which only the standard library reads
                 row = template | self._unusual(record)
             if len(row) > width:
                 self.handle_late_columns(row, record)
@@ -86,7 +102,7 @@ class DecodeJson(DecodeNamedValues):
         return values
 
     def values_at_once(self, batch: AlikeRecords) -> list[Row] | None:
-        rows: list[Row] = list(map(orjson.loads, batch.columns[0]))
+        rows: list[Row] = list(map(self._loads, batch.columns[0]))
         if set(map(type, rows)) != {dict}:
             return None
         # orjson gives all rows the same objects as keys, so those of the first row are the quickest to compare with.
@@ -116,6 +132,8 @@ class DecodeJson(DecodeNamedValues):
     def finisher(self, column: str) -> Convert | None:
         typed = None if column in self._float_columns else _typer(self.features[column])
         declared = super().finisher(column)
+        if declared and self.target == "python" and getattr(self.features[column], "shape", None):
+            return lambda value: declared(value).tolist()  # as in stock
         if typed and declared:
             return lambda value: declared(typed(value))
         return typed or declared
@@ -134,7 +152,8 @@ def _typer(feature: Feature) -> Convert | None:
         return item and partial(_as_list, item)
     dtype = feature.dtype if isinstance(feature, datasets.Value) else ""
     if dtype.startswith("timestamp"):
-        return partial(_as_time, has_zone="tz=" in dtype)
+        unit = dtype.removeprefix("timestamp[").rstrip("]").partition(",")[0]
+        return partial(_as_time, _TICKS_PER_SECOND[unit], has_zone="tz=" in dtype)
     return _SCALAR_TYPERS.get(dtype)
 
 
@@ -161,19 +180,30 @@ def _as_float32(value: Any) -> Any:
     return float(np.float32(value)) if type(value) in (int, float) and abs(value) < 3e38 else value
 
 
-def _as_time(value: Any, *, has_zone: bool) -> Any:
+def _begins_with_date(value: Any) -> bool:
+    """Python also takes "20200102" and "2020-W01-1" for dates, and Arrow does not."""
+    return type(value) is str and value[4:8:3] == "--"
+
+
+def _as_time(ticks_per_second: int, value: Any, *, has_zone: bool) -> Any:
+    """An integer counts ticks since 1970, as pandas and `Dataset.to_json` write times."""
     try:
-        time = datetime.fromisoformat(value.replace("Z", "+00:00"))
+        if type(value) is int:
+            time = datetime(1970, 1, 1) + timedelta(microseconds=value * 10**6 // ticks_per_second)
+        elif _begins_with_date(value):
+            time = datetime.fromisoformat(value.replace("Z", "+00:00"))
+        else:
+            return value
         time = time.astimezone(timezone.utc) if time.tzinfo else time
-    except (ValueError, AttributeError, OverflowError):
+    except (ValueError, OverflowError):
         return value
     return time.replace(tzinfo=timezone.utc if has_zone else None)
 
 
 def _as_date(value: Any) -> Any:
     try:
-        return date.fromisoformat(value)
-    except (ValueError, TypeError):
+        return date.fromisoformat(value) if _begins_with_date(value) else value
+    except ValueError:
         return value
 
 

@@ -67,7 +67,7 @@ class JsonLines(Format):
             yield [CorruptRecord(offset, error)]
             return
         if not offset and stop is None and parsing.wanted is not no_field:
-            warn(f"{file.shard.url} is empty (0 bytes). If a download failed, fetch it again.")
+            warn(f"{file.shard.url} is empty. If a download failed, fetch it again.")
 
     def boundary(self, file: File, offset: int, parsing: ParseOptions) -> int | None:
         while data := file.read(offset, _SEARCH_STEP_BYTES):

@@ -154,3 +154,33 @@ def test_a_file_too_large_to_scan_is_cut_by_bytes(hub):
         seen += numbers(datasets.distributed.split_dataset_by_node(dataset.shuffle(seed=0), rank, 4))
     assert sorted(seen) == list(range(12_000))
     assert hub.stats()["body_bytes"] <= 1.3 * (hub.root / "train-0.jsonl").stat().st_size
+
+
+def test_integers_past_64_bits_stay_whole(tmp_path):
+    rows = [{"hash": 2**100 + n, "meta": {"hashes": [-(2**63) - n]}} for n in (1, 2)]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    assert list(load(path, "json")) == list(load(path, "json", index="off")) == rows
+    as_text = load(path, "json", features=datasets.Features({"hash": datasets.Value("string")}))
+    assert [row["hash"] for row in as_text] == [str(row["hash"]) for row in rows]
+
+
+def test_what_to_json_wrote_is_read_with_its_features(tmp_path):
+    features = datasets.Features({"when": datasets.Value("timestamp[ms]"), "grid": datasets.Array2D((1, 2), "int8")})
+    path = write_rows(tmp_path / "rows.jsonl", [{"when": 1577923200001, "grid": [[1, 2]]}])
+    assert repr(list(load(path, "json", features=features))) == repr(list(stock_rows("json", path, features=features)))
+
+
+def test_later_text_is_only_a_date_where_it_would_have_been_one_at_first(tmp_path):
+    write_rows(tmp_path / "0.jsonl", [{"title": "2020-01-02"}])
+    write_rows(tmp_path / "1.jsonl", later := [{"title": "20200102"}, {"title": "2020-W01-1"}])
+    assert list(load(tmp_path / "*.jsonl", "json"))[1:] == later
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b'{"cls": 1, "te', "may be truncated"), (b'{"cls": 1}{"cls": 2}\n', "a second object")]
+)
+def test_damage_in_a_files_only_line_does_not_leave_all_files_to_stock(tmp_path, content, cause):
+    write_rows(tmp_path / "0.jsonl", ROWS)
+    (tmp_path / "1.jsonl").write_bytes(content)
+    with pytest.raises(ShardError, match=f"1.jsonl: line 1 .*{cause}"):
+        list(load(tmp_path / "*.jsonl", "json"))

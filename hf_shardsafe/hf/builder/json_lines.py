@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
 
 _HEAD_BYTES = 16 << 10
+_LONG_INTEGER = re.compile(rb"[:,\[] ?(-?\d{19,}) ?(?=[,\]}])")
 _FILES_LOOKED_AT = 4
 _LOCAL_FILES_LOOKED_AT = 256
 #: `datasets` infers the features from this much of the first file. Every rank fetches it, so of remote files we take
@@ -62,9 +64,9 @@ class JsonLinesBuilder(builder.ShardBuilder):
 
     def settled(self, splits: Splits) -> Decode:
         if self._decode is None:
-            for shards in splits.values():
-                refuse_documents(self.storage, shards)
-            self._decode = self._with_features(splits)
+            heads = [head for shards in splits.values() for head in refuse_documents(self.storage, shards)]
+            decode = cast(DecodeJson, self._with_features(splits))
+            self._decode = replace(decode, has_long_integers=any(map(_has_long_integer, heads)))
         return self._decode
 
     def _with_features(self, splits: Splits) -> Decode:
@@ -127,19 +129,25 @@ def _plain_features(data: bytes) -> datasets.Features | None:
     return None if has_objects or compat.marks_agent_traces(features) else features
 
 
-def refuse_documents(storage: StorageConfig, shards: Sequence[Shard]) -> None:
-    """Raises LeftToStock if a look at some of the files finds JSON in another form than lines."""
+def refuse_documents(storage: StorageConfig, shards: Sequence[Shard]) -> list[bytes]:
+    """Looks at the start of some files, and returns what it saw. Raises LeftToStock for JSON that is not in lines."""
     is_local = all(shard.is_local for shard in shards)
     count = min(_LOCAL_FILES_LOOKED_AT if is_local else _FILES_LOOKED_AT, len(shards))
     chosen = [shards[turn * (len(shards) - 1) // max(count - 1, 1)] for turn in range(count)]
     with Session() as session:
 
-        def look(shard: Shard) -> None:
+        def look(shard: Shard) -> bytes:
             with JsonLines().opened(session.open(shard, storage, stop=_HEAD_BYTES)) as file:
-                if _is_document(file.read(0, _HEAD_BYTES)):
-                    raise LeftToStock(printable(f"{redact(shard.url)} does not hold one JSON object on each line"))
+                head = file.read(0, _HEAD_BYTES)
+            if _is_document(head):
+                raise LeftToStock(printable(f"{redact(shard.url)} does not hold one JSON object on each line"))
+            return head
 
-        list(session.each(look, chosen, parallel=not is_local))
+        return list(session.each(look, chosen, parallel=not is_local))
+
+
+def _has_long_integer(head: bytes) -> bool:
+    return any(len(digits) > 21 or not -(2**63) <= int(digits) < 2**64 for digits in _LONG_INTEGER.findall(head))
 
 
 def _is_document(head: bytes) -> bool:
@@ -148,9 +156,9 @@ def _is_document(head: bytes) -> bool:
     if not head.startswith((b"{", b"[")) or b"\0" in head[:2]:
         return False
     lines = head.split(b"\n")
+    if len(lines) == 1:  # it is long, or the file is truncated, which is for its reader to report
+        return head.startswith(b"[") or b"}\r{" in head
     if len(head) >= _HEAD_BYTES // 2:
-        unfinished = lines.pop()
-        if not lines:
-            return head.startswith(b"[") or b"}\r{" in unfinished
+        lines.pop()  # it is unfinished
     starts_rows = (line.startswith(b"{") and line.rstrip().endswith(b"}") and b"}\r{" not in line for line in lines)
     return head.startswith(b"[") or lines[0].strip() == b"{" or not any(starts_rows)
