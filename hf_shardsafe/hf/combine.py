@@ -60,6 +60,9 @@ def _united(one: Any, other: Any, column: str) -> Any:
     null = datasets.Value("null")
     if one == other or null in (one, other):
         return other if one == null else one
+    for kind in ("string", "binary"):  # pandas and Polars store the large kind, whose values are the same
+        if (large := datasets.Value(f"large_{kind}")) in (one, other) and datasets.Value(kind) in (one, other):
+            return large
     if isinstance(one, dict) and isinstance(other, dict):
         return {k: _united(one.get(k, null), other.get(k, null), f"{column}.{k}".lstrip(".")) for k in {**one, **other}}
     raise ShardSafeError(

@@ -291,3 +291,10 @@ def test_nested_numbers_have_the_types_of_stock_in_a_format(tmp_path):
     datasets.Dataset.from_dict(table, datasets.Features(features)).to_parquet(path := tmp_path / "rows.parquet")
     (row,) = load(path, "parquet").with_format("numpy")
     assert repr(row) == repr({"grid": np.float32([[1, 2]]), "box": {"xy": np.float32([0.5, 1])}})
+
+
+def test_text_that_pandas_stored_mixes_with_other_text(tmp_path):
+    pq.write_table(pa.table({"text": pa.array(["a"], pa.large_string())}), tmp_path / "rows.parquet")
+    lines = load(write_rows(tmp_path / "rows.jsonl", [{"text": "b"}]), "json")
+    both = datasets.concatenate_datasets([lines, load(tmp_path / "rows.parquet", "parquet")])
+    assert (both.features["text"].dtype, list(both)) == ("large_string", [{"text": "b"}, {"text": "a"}])
