@@ -133,8 +133,13 @@ def shard_count(node: Node) -> int:
 
 
 def is_cut_by_bytes(node: Node) -> bool:
-    """Whether any of its sources lacks an index."""
-    return any(source.level == "bytes" for source in sources_of(node))
+    """Whether any of its sources lacks an index, and could have one."""
+    return any(source.level == "bytes" and source.storage for source in sources_of(node))
+
+
+def reads_stock_stream(node: Node) -> bool:
+    """Whether any of its sources is a stream that `datasets` reads, which nothing can count."""
+    return any(source.storage is None for source in sources_of(node))
 
 
 def wait_seconds(node: Node) -> float:

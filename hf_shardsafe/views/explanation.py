@@ -187,7 +187,8 @@ def explain(
 
     notes = [] if exact else ["Bytes are estimated from the shards' sizes."]
     if isinstance(node, RangedSource):
-        notes.append("There is no index, so shards are cut by bytes and the ranks agree on their steps at run time.")
+        cause = "There is no index, so shards are cut by bytes" if node.storage else "A stock dataset has no counts,"
+        notes.append(f"{cause} and the ranks agree on their steps at run time.")
     elif not spec.is_counted:
         notes.append("Counts are those before filtering or skipping. The ranks agree on their steps at run time.")
     return Explanation(ranks, _summary(shards, topology, num_workers), notes, picture)

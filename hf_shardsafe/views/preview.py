@@ -13,7 +13,7 @@ from hf_shardsafe.pipeline.batch import records_per_row
 from hf_shardsafe.pipeline.map import Map, RowOp
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.slice.rules import fixed_part
-from hf_shardsafe.pipeline.source import is_cut_by_bytes, shard_count, sources_of
+from hf_shardsafe.pipeline.source import is_cut_by_bytes, reads_stock_stream, shard_count, sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
@@ -63,6 +63,8 @@ def _knows_length(node: Node) -> bool:
 
 
 def _length(spec: DatasetSpec) -> str:
+    if reads_stock_stream(spec.node):
+        return "unknown, since a stock dataset cannot be counted"
     if is_cut_by_bytes(spec.node):
         return "unknown until the shards are indexed (hf-shardsafe index)"
     if not spec.is_counted:

@@ -21,7 +21,7 @@ from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.map import Map
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.shuffle import Shuffle
-from hf_shardsafe.pipeline.source import is_cut_by_bytes
+from hf_shardsafe.pipeline.source import is_cut_by_bytes, reads_stock_stream
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.plan.runs import END, WHOLE
 from hf_shardsafe.reader.context import Context
@@ -118,7 +118,9 @@ class RandomAccess:
 
 def _not_browsable(node: Node) -> ShardSafeError:
     fix = "Call it before filter(), a batched map() or an endless repeat()."
-    if is_cut_by_bytes(node):
+    if reads_stock_stream(node):
+        fix = "Those of a stock dataset cannot. Look at them with take()."
+    elif is_cut_by_bytes(node):
         fix += f" To browse a repeat, or several datasets as one, run {INDEX_COMMAND}."
     return ShardSafeError(f"browse needs rows that can be counted. {fix}")
 

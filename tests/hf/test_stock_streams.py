@@ -218,3 +218,17 @@ def test_a_resume_notices_other_rows_and_lets_a_random_map_pass():
     noisy = generated().map(lambda row: {"text": random.randbytes(8).hex()})
     with pytest.warns(ShardSafeWarning, match="Some columns in row 9"):
         assert resumed(noisy, noisy) == ALL
+
+
+def test_no_message_advises_an_index_for_a_stock_stream():
+    dataset = from_stock(generated())
+    with pytest.raises(TypeError) as length:
+        len(dataset)
+    with pytest.raises(ShardSafeError) as browsing:
+        hf_shardsafe.browse(dataset)
+    with pytest.warns(ShardSafeWarning) as uneven:
+        list(split_dataset_by_node(dataset, 0, 2))
+    shown = dataset._repr_html_().partition("unknown")[2][:50], hf_shardsafe.explain(dataset, world_size=2)
+    for message in map(str, (length.value, browsing.value, uneven[0].message, *shown)):
+        assert "stock dataset" in message
+        assert "index" not in message

@@ -25,7 +25,7 @@ from hf_shardsafe.pipeline.batch import Batch
 from hf_shardsafe.pipeline.chunks import chunked
 from hf_shardsafe.pipeline.indexed import by_index
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.source import is_cut_by_bytes, shard_count
+from hf_shardsafe.pipeline.source import is_cut_by_bytes, reads_stock_stream, shard_count
 from hf_shardsafe.pipeline.streaming import Consumer, Row, dump_position
 from hf_shardsafe.plan.padding_last import last_batch_size
 from hf_shardsafe.plan.runs import END
@@ -114,10 +114,12 @@ class Iteration(compat.IterableDataset):
         """This rank's rows in an epoch. May scan the shards' headers, once. Raises TypeError where unknown."""
         send_pending()
         if (length := self._spec.length()) is None:
-            raise TypeError(
-                "This dataset's length is not known ahead: it has no index (run `hf-shardsafe index`), or a filter, "
-                'a batched map, an endless repeat or on_error="skip" changes its count.'
-            )
+            cause = 'a filter, a batched map, an endless repeat, token_blocks or on_error="skip" changes its count'
+            if reads_stock_stream(self._spec.node):
+                cause = "a stock dataset cannot be counted"
+            elif is_cut_by_bytes(self._spec.node):
+                cause = "it has no index (run `hf-shardsafe index`)"
+            raise TypeError(f"This dataset's length is not known ahead: {cause}.")
         return length
 
     def __repr__(self) -> str:
@@ -254,9 +256,11 @@ class Iteration(compat.IterableDataset):
         stays_level = spec.is_counted or (spec.node.is_indexed and spec.remainder == "pad") or spec.node.is_endless
         if spec.whole_split.world_size == 1 or spec.remainder == "keep" or stays_level:
             return
-        uncounted = is_cut_by_bytes(spec.node)
-        cause = "The shards have no index, so they are cut by bytes" if uncounted else "A step changes the row count"
-        fix = "Run `hf-shardsafe index`, or use" if uncounted else "Use"
+        cause, fix, uncounted = "A step changes the row count", "Use", True
+        if reads_stock_stream(spec.node):
+            cause = "A stock dataset cannot be counted"
+        elif uncounted := is_cut_by_bytes(spec.node):
+            cause, fix = "The shards have no index, so they are cut by bytes", "Run `hf-shardsafe index`, or use"
         message = (
             f"{cause}: ranks may take different numbers of steps, and then hang in a collective. "
             f"{fix} hf_shardsafe.DataLoader, whose ranks take over each other's unread rows."

@@ -37,9 +37,7 @@ def spec_of(dataset: Any, user: str) -> DatasetSpec:
     """The spec of one of our datasets. For anything else, a TypeError says that `user` cannot take it."""
     if not isinstance(dataset, StreamingDataset):
         hint = "Pick one split of it." if isinstance(dataset, dict) else "Load it with hf_shardsafe and streaming=True."
-        raise TypeError(
-            f"{user} needs a streaming dataset of tar or TFRecord shards, not {type(dataset).__name__}. {hint}"
-        )
+        raise TypeError(f"{user} needs a streaming dataset of hf_shardsafe, not {type(dataset).__name__}. {hint}")
     return dataset._spec
 
 
