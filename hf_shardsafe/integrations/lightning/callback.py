@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakSet
 
 from hf_shardsafe.errors import JobError, StateError
 from hf_shardsafe.integrations.lightning import loop
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 #: Our entry in a checkpoint. The loaders' states stay where Lightning puts them.
 _KEY = "hf_shardsafe"
 
-_trainers: WeakSet[Any] = WeakSet()
-
 
 def for_lightning() -> object:
     """The entry point for `lightning.pytorch`."""
@@ -35,12 +32,6 @@ def for_lightning() -> object:
 def for_pytorch_lightning() -> object:
     """The entry point for `pytorch_lightning`, which has classes of its own."""
     return _callback("pytorch_lightning")
-
-
-def is_evaluating() -> bool:
-    """Whether a Trainer is validating, testing or predicting. It fetches a batch before any hook would say so."""
-    running = (trainer for trainer in _trainers if trainer.state.status == "running")
-    return any(trainer.evaluating or trainer.sanity_checking or trainer.predicting for trainer in running)
 
 
 def _callback(package: str) -> object:
@@ -83,7 +74,7 @@ class _Hooks:
         return _callback, (self._package,)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        _trainers.add(trainer)
+        loop.trainers.add(trainer)
         # Lightning appends to the user's list of callbacks, so a list that is used again holds several of these.
         is_first = self is next(callback for callback in trainer.callbacks if isinstance(callback, _Hooks))
         self._is_active = is_first and not trainer.overfit_batches  # which asks for the same batches in each epoch

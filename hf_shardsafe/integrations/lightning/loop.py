@@ -10,14 +10,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any
+from weakref import WeakSet
 
 Checkpoint = dict[str, Any]
 
 _COUNTS = ("ready", "started", "processed", "completed")
 _STATES = "combined_loader"
 
+#: The Trainers of this process that have been set up.
+trainers: WeakSet[Any] = WeakSet()
+
 
 # The running loop.
+
+
+def is_evaluating() -> bool:
+    """Whether a Trainer is validating, testing or predicting. It fetches a batch before any hook would say so."""
+    running = (trainer for trainer in trainers if trainer.state.status == "running")
+    return any(trainer.evaluating or trainer.sanity_checking or trainer.predicting for trainer in running)
 
 
 def batches_used(trainer: Any) -> int:

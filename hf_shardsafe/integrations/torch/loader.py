@@ -20,7 +20,7 @@ from hf_shardsafe.distributed.spawning import with_functions
 from hf_shardsafe.errors import ShardSafeError, warn
 from hf_shardsafe.hf.dataset.streaming import any_stream, spec_of
 from hf_shardsafe.hf.stock_tree import share_epoch
-from hf_shardsafe.integrations.lightning.callback import is_evaluating
+from hf_shardsafe.integrations.lightning.loop import is_evaluating
 from hf_shardsafe.integrations.torch.assignment import RankAssignment
 from hf_shardsafe.integrations.torch.workers import TorchWorkers
 from hf_shardsafe.loading.bookmarks import Trail
