@@ -23,6 +23,7 @@ from hf_shardsafe.pipeline.indexed import Numbering, indexes_in
 from hf_shardsafe.pipeline.node import AppliesWork, Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.starvation import StarvationWatch
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, storable
+from hf_shardsafe.pipeline.token_packing import leaves_rest
 from hf_shardsafe.reader.context import Context
 
 T = TypeVar("T")
@@ -217,7 +218,7 @@ class _Cursor:
             chunk, outputs, below = self._make(origin)
             if chunk and not outputs and len(chunk) != self._step.size and self._step.drops_short_chunk:
                 return  # it stays unread, so that rebalancing can unite it with those of other consumers
-            if not chunk and self._step.leaves_rest and (rest := self._below and self._below.position()):
+            if not chunk and leaves_rest(self._step) and (rest := self._below and self._below.position()):
                 self._next = origin._replace(input=rest)
                 return
             first, self._given = self._given, 0

@@ -112,11 +112,6 @@ class Node:
         return any(node.is_endless for node in self.inputs)
 
     @property
-    def leaves_rest(self) -> bool:
-        """Whether its stream may end on input that is too little for a row, and that rebalancing can still use."""
-        return any(node.leaves_rest for node in self.inputs)
-
-    @property
     def on_shuffle(self) -> OnShuffle:
         return OnShuffle.STAY_ABOVE
 

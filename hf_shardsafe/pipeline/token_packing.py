@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from hf_shardsafe.errors import Once
 from hf_shardsafe.pipeline.in_flight import Between, falls_short, note_other_rows, rows_until
-from hf_shardsafe.pipeline.node import OneInput, OnShuffle
+from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
 from hf_shardsafe.pipeline.streaming import Consumer, Position, Row, Stream, Streamer, expect, has_passed, storable
@@ -133,7 +133,6 @@ class PackedTokens(OneInput, Streamer):
 
     label = "packed_tokens"
     handles_rows = True
-    leaves_rest = True
     on_shuffle = OnShuffle.BELOW_AND_ABOVE
     shape: BlockShape
     once: Once = field(default_factory=Once, repr=False)
@@ -183,7 +182,6 @@ class HeldDocuments(PackedTokens):
     """After a change below a packing step: the tokens that it held, as documents for the new one."""
 
     label = "held_tokens"
-    leaves_rest = False
 
     def stream(self, context: Context, position: Position) -> Stream:
         cursor = _Cursor(self, context, expect(UnreadTokens, position))
@@ -195,6 +193,13 @@ class HeldDocuments(PackedTokens):
     def redistribute(self, context: Context, positions: Sequence[Position], parts: int) -> list[Position | None]:
         held = [tokens for position in positions for tokens in expect(UnreadTokens, position).held]
         return [_unread(held[part::parts], None) for part in range(parts)]
+
+
+def leaves_rest(node: Node) -> bool:
+    """Whether a stream may end on tokens that are too few for a block, and that rebalancing can still use."""
+    if isinstance(node, PackedTokens):
+        return not isinstance(node, HeldDocuments)
+    return any(map(leaves_rest, node.inputs))
 
 
 def _checksum(tokens: Tokens) -> int:
