@@ -249,7 +249,7 @@ class Builder(datasets.ArrowBasedBuilder):  # type: ignore[misc]
             raise
 
     def finish_split(self, dataset: Any, split: str) -> Any:
-        """`dataset` is None for a split with no rows."""
+        """Make the dataset that the caller gets for a split. `dataset` is None for a split with no rows."""
         raise NotImplementedError
 
     def _as_dataset(self, split: Any = "train", *args: Any, **kwargs: Any) -> Any:

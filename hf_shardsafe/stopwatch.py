@@ -108,7 +108,7 @@ current = _Current()
 
 
 def stage_named(name: str) -> Stage | None:
-    """For a loop over single rows, which times itself."""
+    """This thread's stage of that name, for a loop that times itself. None where no stopwatch runs."""
     stopwatch = current.stopwatch
     return stopwatch.stage(name) if stopwatch else None
 

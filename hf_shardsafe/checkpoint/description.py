@@ -22,7 +22,10 @@ _described: WeakKeyDictionary[Node, dict[object, State]] = WeakKeyDictionary()
 
 
 def description(written: Node, kind: str, listings: Sequence[Listing], course: Sequence[Node] = ()) -> State:
-    """`course` is the pipeline that finishes the epoch, if that is another, and then its parked parts."""
+    """The keys of a state that describe the pipeline `written`.
+
+    If another pipeline finishes the epoch, `course` holds that one and then its parked parts.
+    """
     stored = list(listings)
 
     def number_of(listing: Listing) -> int:

@@ -95,7 +95,10 @@ def _no_ranks() -> RankTexts:
 
 @dataclass(frozen=True)
 class Progress:
-    """`ranks` only gives something where steps are agreed. It may have to ask the job's store, so it is a function."""
+    """How far a loader has come in its epoch.
+
+    `ranks` gives their positions where steps are agreed. It may have to ask the job's store, so it is a function.
+    """
 
     epoch: int = 0
     finished: bool = False
@@ -131,12 +134,12 @@ class Progress:
 
     @property
     def steps_taken(self) -> int:
-        """By rank 0, on all of the epoch's topologies."""
+        """The steps that rank 0 has taken in this epoch, on all of its topologies."""
         return sum(stage.steps_of(0) for stage in self.history)
 
     @property
     def rows_delivered(self) -> int:
-        """At most: a short batch counts as a whole one."""
+        """The rows that all ranks have delivered, at most: a short batch counts as a whole one."""
         rows = (stage.topology.batch_size * stage.topology.world_size * stage.most_steps for stage in self.history)
         return self.details.rows_before + sum(rows)
 
@@ -177,7 +180,7 @@ class KnownRanks:
 
 
 def to_words(values: State) -> str:
-    """As "world_size=4 remainder=pad steps=[3,5]"."""
+    """The values as one line, such as "world_size=4 remainder=pad steps=[3,5]"."""
     compact = (",", ":")
     return " ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value, separators=compact)}"

@@ -124,7 +124,7 @@ def _folder_builder(arguments: Namespace, path: str, config: str | None, options
 
 
 def open_builder(arguments: Namespace, config: str | None = None, **options: Any) -> Builder:
-    """`options` are those of `load_dataset`, beyond what the common flags set."""
+    """The builder for the command's source. `options` are those of `load_dataset`, beyond the common flags."""
     register()
     options["limits"] = arguments.limits
     options["ignore_zeros"] = arguments.ignore_zeros or None

@@ -236,7 +236,7 @@ class _Totals:
     def add_split(
         self, split: str, shards: Sequence[Shard], results: Iterable[_ShardResult], key_split: KeySplit | None
     ) -> None:
-        """`key_split` is None for records that have no keys."""
+        """Add up the results of one split's shards. `key_split` is None for records that have no keys."""
         survey, keys = LayoutSurvey(key_split or "first"), _Repeats()
         for shard, result in zip(shards, results, strict=True):
             self.shards += 1

@@ -84,7 +84,7 @@ class WavLayout(NamedTuple):
 
 
 def wav_layout(data: Sliceable) -> WavLayout | None:
-    """None unless the file is a WAV of uncompressed samples."""
+    """Where a WAV file's samples lie. None unless the file is a WAV of uncompressed samples."""
     if data[:4] not in (b"RIFF", b"RF64") or data[8:12] != b"WAVE":
         return None
     start, bytes_per_second = 12, 0

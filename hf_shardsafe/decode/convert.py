@@ -129,7 +129,7 @@ def _is_structure(feature: Feature) -> bool:
 
 
 def decoder_for(feature: Feature, usual: Decoder | None) -> Decoder | None:
-    """`usual` is the extension's decoder. None stands for the bytes as they are."""
+    """The decoder that suits a declared feature, given the extension's `usual` one. None leaves the bytes alone."""
     dtype: str = feature.dtype if isinstance(feature, datasets.Value) else ""
     if "binary" in dtype:
         return None

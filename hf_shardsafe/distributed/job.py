@@ -41,7 +41,7 @@ def checked_split(rank: int, world_size: int) -> RankInfo:
 
 
 def live() -> RankInfo:
-    """From the process group, or else from the launcher's environment."""
+    """This process's rank and world size, from the process group or else from the launcher's environment."""
     if found := torch_group.rank_and_world_size():
         return RankInfo(*found)
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")

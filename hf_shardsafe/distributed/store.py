@@ -101,7 +101,7 @@ class JobStore:
             return self._whole(name, self.store.get(self._key(name)))
 
     def peek_many(self, names: Sequence[str]) -> list[bytes | None]:
-        """In few requests, as long as the values are there."""
+        """The value under each name, or None. It takes few requests as long as all values are there."""
         values: list[bytes | None] = []
         for at in range(0, len(names), _KEYS_IN_A_REQUEST):
             some = names[at : at + _KEYS_IN_A_REQUEST]

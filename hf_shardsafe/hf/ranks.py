@@ -46,7 +46,7 @@ class BorrowedFeatures:
         return type(self), (self.load, self.seconds)  # a worker has no store to ask, and no row to describe
 
     def fetch(self) -> Any:
-        """None where there is no job, or no rank has files."""
+        """The features of the first rank that has files. None where there is no job, or no such rank."""
         send_pending()
         if (store := job.job_store()) is None:
             return None

@@ -222,7 +222,7 @@ class Part:
 
 
 class StockShuffle(NamedTuple):
-    """`generator` is None where no seed was given."""
+    """The arguments of a stock dataset's `shuffle()`. `generator` is None where no seed was given."""
 
     generator: np.random.Generator | None
     buffer_size: int

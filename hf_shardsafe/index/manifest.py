@@ -175,7 +175,7 @@ def encode_index(entries: Iterable[tuple[str, ShardIndex, bytes]], shard_format:
 
 
 def decode_index(data: bytes, shard_format: str, find: Callable[[str], Shard | None]) -> Manifest:
-    """`find` gives a file beside the manifest. Raises StaleIndexError, with the cause alone, unless all is sound."""
+    """Parse a manifest, or raise StaleIndexError with the cause alone. `find` gives a file that lies beside it."""
     try:
         stored = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
         about = json.loads(stored.schema_arrow.metadata[b"hf_shardsafe"])

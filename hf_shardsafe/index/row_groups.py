@@ -42,7 +42,7 @@ class IndexedFile(NamedTuple):
         return sum(self.group_rows)
 
     def fits(self, shard: Shard) -> bool:
-        """By the listing. Only a hash of the content survives a copy, so other kinds of version are not compared."""
+        """Whether the listed shard can be the indexed file. Of versions, only content hashes survive a copy."""
         are_hashes = all((version or "").startswith("sha256:") for version in (shard.version, self.version))
         return shard.size in (None, self.size) and (shard.version == self.version or not are_hashes)
 

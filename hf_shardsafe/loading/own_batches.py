@@ -115,7 +115,7 @@ class OwnBatches:
             self._ended[delivery.report.stream] = delivery.report.rows
 
     def let_workers_finish(self) -> None:
-        """For when no batch is left. A worker reports the records that it has skipped as its task ends."""
+        """Run the workers to their end once no batch is left, since only then do they report skipped records."""
         if self._running or self._is_paused:
             deque(self._deliveries(), maxlen=0)
         self._running = None

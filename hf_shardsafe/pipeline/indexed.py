@@ -75,7 +75,7 @@ Numbering = Literal["dataset", "reader"] | None
 
 
 def numbering_of(node: Node, with_indices: bool) -> Numbering:
-    """For a function on the rows of `node`."""
+    """How the rows of `node` are numbered for a function: in the whole dataset, by each reader, or not at all."""
     if not with_indices:
         return None
     return "dataset" if is_counted(node) else "reader"

@@ -28,7 +28,7 @@ BLEND = "blend"
 
 @storable
 class UnreadMix(NamedTuple):
-    """`consumer` and `drawn` fix the coming draws."""
+    """A mix's position: that of each source, with the `consumer` and the count `drawn` that fix the coming draws."""
 
     inputs: tuple[Position | None, ...]
     consumer: int = 0
@@ -40,7 +40,7 @@ class UnreadMix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Mix(ManyInputs, Indexed, Streamer):
-    """With no `shuffle`, the sources take turns. If one is not indexed, each consumer mixes its own shares."""
+    """Interleaves its sources, in turns if it has no `shuffle`. Unless all are indexed, each consumer mixes its own."""
 
     on_shuffle = OnShuffle.EACH_INPUT
     probabilities: tuple[float, ...] | None

@@ -48,7 +48,7 @@ class UnreadLaps(NamedTuple):
 
     @property
     def laps_left(self) -> int:
-        """Only good for comparing two positions, since a repeat's own end counts as END."""
+        """How many laps are unfinished. An open end counts as END laps, so this only serves to compare positions."""
         return len(self.open) + sum((run.stop or END) - run.first for run in self.runs)
 
     def has_passed(self, end: UnreadLaps) -> bool:

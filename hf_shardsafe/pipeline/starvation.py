@@ -31,7 +31,7 @@ class StarvationWatch:
 
     @classmethod
     def over(cls, node: Node, context: Context, step: str) -> StarvationWatch | None:
-        """None where the input ends by itself. It counts from now, so a step that gives a row needs a new one."""
+        """A watch on the input `node` from now on, or None if that ends by itself. After a row, make a new one."""
         if not node.is_endless:
             return None
         counts = sweeps(context)

@@ -57,7 +57,7 @@ class Listing:
         return len(self.names)
 
     def name_of(self, number: int) -> str:
-        """For a message."""
+        """What a message calls a shard."""
         if self.has_digests:
             return f"shard number {number} of its list"
         return f"{self.folders[number]}/{self.names[number]}".lstrip("/")

@@ -42,7 +42,7 @@ class StockPart(Protocol):
     def is_endless(self) -> bool: ...
 
     def rows(self) -> Iterator[Row]:
-        """From the first row on. Several of these may be open at once."""
+        """This part's rows, from the first on. Several such iterators may be open at once."""
 
 
 class StockRecord(NamedTuple):

@@ -49,7 +49,7 @@ class Part:
 
     @classmethod
     def of(cls, rows: Iterable[Mapping[str, Any]], encoder: RowEncoder, output: OutputFolder, rank: int | None) -> Part:
-        """`rank` is None for a process that writes alone. Rows without a key are numbered."""
+        """Encode and spool the rows of one process, numbering those without a key. `rank` is None if it is alone."""
         prefix = "" if rank is None else f"{rank:05d}_"
         marks = array("Q")
         sources: dict[str, int] = {}

@@ -66,7 +66,7 @@ class _Repeat1(Repeat):
 
 @storable
 class UnreadMix1(NamedTuple):
-    """`has_given` says of each source whether this reader has had a row of it."""
+    """A mix's position under version 1. `has_given` says of each source whether this reader has had a row of it."""
 
     mix: UnreadMix
     has_given: tuple[bool, ...]

@@ -17,7 +17,7 @@ from hf_shardsafe.storage.session import Session
 
 
 def with_shards_of_version_1(node: Node, data: str) -> Node:
-    """`data` is that key of the state."""
+    """The pipeline with its shards listed as version 1 did. `data` is the state's key of that name."""
     candidate = node.map_tree(partial(_old_source, plain_names_only=False))
     if data != data_of(candidate):
         fewer = node.map_tree(partial(_old_source, plain_names_only=True))

@@ -127,7 +127,7 @@ def _saved_sources(state: State, node: Node) -> Iterator[ShardFiles]:
 
 
 def skeleton_of_version_2(state: State, node: Node) -> Node | None:
-    """None if the state's shards are not all among those of `node`, or are no longer counted as they were."""
+    """The saved run's pipeline, rebuilt from its signature. None if `node` lacks its shards or their old counts."""
     sources = list(_saved_sources(state, node))
     if data_of(Concat(tuple(sources))) != state["data"]:
         return None

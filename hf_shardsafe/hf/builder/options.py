@@ -99,7 +99,7 @@ class ShardConfig(compat.Config):
                 raise MissingFileError(printable(redact(message)))
 
     def check(self, given: Collection[str]) -> None:
-        """`given` names what the caller passed. All else may come from a card, which is someone else's text."""
+        """Raise if an option is invalid. One that is not in `given` may come from a card, and is trusted less."""
         for name, rule in _RULES.items():
             if not rule.holds(value := getattr(self, name)):
                 raise ShardSafeError(printable(f"{name} must be {rule.expected}, not {value!r}."))

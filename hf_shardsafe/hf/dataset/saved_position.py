@@ -50,7 +50,7 @@ def _key(spec: DatasetSpec) -> str:
 
 @dataclass(frozen=True)
 class SavedPosition:
-    """Before the first row, there is no `reader`."""
+    """What `ds.state_dict()` holds of one reader's place. Before the first row, there is no `reader`."""
 
     epoch: int
     seeds: list[int]
@@ -76,7 +76,7 @@ class SavedPosition:
 
     @classmethod
     def restored(cls, given: object, spec: DatasetSpec) -> tuple[SavedPosition, Node]:
-        """Also gives the pipeline that continues it."""
+        """The position in a dataset's state, and the pipeline that continues from it."""
         saved = legacy.upgraded_dataset_state(state.check_kind(given, "dataset"))
         position = cls._of_this_rank(saved, spec)
         node = legacy.under_rules(spec.node, position.rules, saved["data"])

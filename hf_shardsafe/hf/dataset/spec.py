@@ -97,7 +97,7 @@ class DatasetSpec:
         return [shuffle.seed if shuffle.seed_is_explicit or must_stay else 0 for shuffle in self.node.shuffles()]
 
     def alike_on_any_cluster(self) -> DatasetSpec:
-        """For `num_streams`: the spec with what a lone process and the ranks of a job would each do differently."""
+        """The spec for `num_streams`, with the same seeds and cuts in a lone process as on the ranks of a job."""
         node = self.node.with_seeds(self.fixed_seeds())
         return replace(self, node=preparing.with_landmarks(node, counted_past_gaps(node), even_alone=True))
 

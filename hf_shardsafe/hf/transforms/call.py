@@ -64,7 +64,7 @@ def is_fault_of_the_record(error: BaseException | None) -> bool:
 
 
 def as_shard_error(error: Exception, row: Row) -> ShardError:
-    """For the warning about a skipped row."""
+    """A function's error as one that names the row's record, for the warning that the row is skipped."""
     if isinstance(error, ShardError):
         return error
     cause = f"the function given to map() raised {type(error).__name__}: {redact(str(error))[:200]}"
@@ -187,7 +187,7 @@ def count_seeded_maps(node: Node) -> int:
 
 
 def seeds_for_map(seed: int | None, node: Node) -> Seeds | None:
-    """For a map on top of `node`."""
+    """What makes each row's seed for a `map(seed=...)` on top of `node`. None if no seed is given."""
     if seed is None:
         return None
     if not isinstance(seed, Integral) or isinstance(seed, bool):

@@ -34,7 +34,7 @@ def decoders_in(node: Node) -> list[Decode]:
 
 
 def codec_of(node: Node, token_per_repo_id: object) -> MediaCodec:
-    """For media that a later step decodes. Where mixed datasets differ in `decode_size`, images keep their size."""
+    """The codec for media that a later step decodes. Where sources differ in `decode_size`, images keep their size."""
     sizes = {decoder.decode_size for decoder in decoders_in(node)}
     return MediaCodec(sizes.pop() if len(sizes) == 1 else None, token_per_repo_id)
 

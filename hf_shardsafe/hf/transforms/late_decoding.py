@@ -119,7 +119,7 @@ def decoding_late(node: Node) -> Node:
 
 
 def decoding_for(node: Node, needs: Needs) -> Node:
-    """For a tree that a step reads on the side, as a join reads the other shards."""
+    """The tree, set to decode what `needs` asks for. A join uses this on the shards that it reads on the side."""
     return _tuned(node, needs)
 
 

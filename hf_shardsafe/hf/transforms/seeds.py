@@ -42,7 +42,7 @@ class Seeds:
     namesakes: dict[str, int] = field(default_factory=dict, repr=False)
 
     def of(self, origins: Iterable[Origin]) -> bytes:
-        """For a call on the rows with these origins."""
+        """The seed for one call of the function, on the rows with these origins."""
         text = f"{self.seed} {self.step} {' '.join(map(self._identity, origins))}"
         return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
 
@@ -54,7 +54,7 @@ class Seeds:
 
 
 def namesakes_among(shards: Iterable[Shard]) -> dict[str, int]:
-    """`de/0.tar` and `en/0.tar` are numbered 0 and 1."""
+    """A number for the URL of each shard that shares its name: `de/0.tar` and `en/0.tar` get 0 and 1."""
     urls_by_name = defaultdict(set)
     for shard in shards:
         urls_by_name[shard.name].add(shard.url)

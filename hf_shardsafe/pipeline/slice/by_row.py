@@ -24,7 +24,7 @@ _WASTE_WORTH_A_WARNING = 64 << 20
 
 @storable
 class RowNumbers(NamedTuple):
-    """As `range(first, stop, step)`."""
+    """The numbers of some rows, like `range(first, stop, step)`."""
 
     first: int
     stop: int
