@@ -15,7 +15,6 @@ from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import dump_position, expect, load_position
 from hf_shardsafe.sources.listing import Listing
-from hf_shardsafe.sources.shard_files import ShardFiles
 
 #: By the kind of state, and by which of the sources had been counted.
 _described: WeakKeyDictionary[Node, dict[object, State]] = WeakKeyDictionary()
@@ -54,8 +53,8 @@ def describe(node: Node, kind: str) -> State:
     """The description of a pipeline that is read as it was written. It is made once, and never scans."""
     sources = sources_of(node)
     for source in sources:
-        if isinstance(source, ShardFiles) and source.catalog.wrong_count:  # a position would mean another record
-            raise StateError(source.catalog.wrong_count)
+        if source.wrong_count:  # a position would mean another record
+            raise StateError(source.wrong_count)
     known, key = _described.setdefault(node, {}), (kind, *(source.knows_length for source in sources))
     if key not in known:
         listings = [listing_of(source, is_for_loader=kind == "loader", may_scan=False) for source in sources]

@@ -49,6 +49,11 @@ class Source(Node, ABC):
         return None
 
     @property
+    def wrong_count(self) -> str | None:
+        """A message if reading has shown a stated count to be wrong. No state is then made."""
+        return None
+
+    @property
     def limits(self) -> Limits:
         return self.storage.limits if self.storage else Limits()
 

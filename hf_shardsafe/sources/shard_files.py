@@ -43,6 +43,10 @@ class ShardFiles(Source):
         return marks if len(marks) == len(self.shards) and all(marks) else None
 
     @property
+    def wrong_count(self) -> str | None:
+        return self.catalog.wrong_count
+
+    @property
     def row_bytes(self) -> int:
         return self.catalog.record_bytes
 
