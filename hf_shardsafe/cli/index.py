@@ -25,7 +25,7 @@ from hf_shardsafe.formats.base import ParseOptions, Record, no_field
 from hf_shardsafe.formats.json_lines import JsonLines
 from hf_shardsafe.formats.tar.layout import LayoutSurvey
 from hf_shardsafe.hf.builder.json_lines import refuse_documents
-from hf_shardsafe.hf.registration import BUILDERS
+from hf_shardsafe.hf.routing import BUILDERS
 from hf_shardsafe.index.entry import ShardIndex
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.index.row_groups import ROW_GROUPS, IndexedFile, encode_row_groups, read_row_groups

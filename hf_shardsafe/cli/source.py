@@ -23,8 +23,8 @@ from hf_shardsafe.hf.builder.json_lines import JsonLinesBuilder
 from hf_shardsafe.hf.builder.options import cache_folder
 from hf_shardsafe.hf.builder.parquet import PARQUET_NAMES, Parquet
 from hf_shardsafe.hf.builder.selection import FORMATS, Selection, format_of
-from hf_shardsafe.hf.registration import BUILDERS, builder_for, register
-from hf_shardsafe.hf.routing import DATA_FILE_BUILDERS, streaming_data_files
+from hf_shardsafe.hf.registration import register
+from hf_shardsafe.hf.routing import BUILDERS, DATA_FILE_BUILDERS, streaming_data_files
 from hf_shardsafe.limits import Limits
 from hf_shardsafe.storage.listing import Lister
 from hf_shardsafe.storage.shard import Shard, StorageConfig, is_http
@@ -44,7 +44,7 @@ def hub_repo(source: str) -> str | None:
 
 
 def _is_named_as_data(name: str) -> bool:
-    return bool(builder_for(name) or PARQUET_NAMES.search(name) or JsonLines.file_names.search(name))
+    return bool(format_of(name) or PARQUET_NAMES.search(name) or JsonLines.file_names.search(name))
 
 
 def storage_for(arguments: Namespace) -> StorageConfig:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from hf_shardsafe import compat
-from hf_shardsafe.decode.tables import Row, table_maker
+from hf_shardsafe.decode.aliases import Row
+from hf_shardsafe.decode.tables import table_maker
 from hf_shardsafe.pipeline.batch import to_columns
 
 _AS_THEY_ARE: frozenset[type] = frozenset({str, bytes, type(None)})

@@ -14,8 +14,6 @@ from hf_shardsafe.decode.conform import MisfitError, fitter, storage_type
 from hf_shardsafe.decode.inference import merge, shape_of, to_feature
 from hf_shardsafe.errors import SchemaError, printable, redact
 
-__all__ = ["Encoder", "Row", "features_of", "misfit", "rows_from", "table_from", "table_maker"]
-
 
 def misfit(row: Row, column: str, cause: object, place: str = "") -> SchemaError:
     """The error for a value that does not fit its feature. `place` stands in for a missing `__url__`."""

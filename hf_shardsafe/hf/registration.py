@@ -16,10 +16,7 @@ from hf_shardsafe.hf import combine, routing
 from hf_shardsafe.hf.builder.base import ROWS_VERSION
 from hf_shardsafe.hf.builder.data_files import LeftToStock
 from hf_shardsafe.hf.builder.options import ShardConfig
-from hf_shardsafe.hf.builder.selection import format_of as builder_for
 from hf_shardsafe.hf.routing import BUILDERS
-
-__all__ = ["BUILDERS", "builder_for", "load_dataset", "register", "unregister"]
 
 
 @dataclass
