@@ -27,6 +27,7 @@ from hf_shardsafe.checkpoint.outline import is_opaque, outline_of, shape, skelet
 from hf_shardsafe.checkpoint.progress import Course, Details, Progress, RankProgress, streams_in_turn
 from hf_shardsafe.checkpoint.reviving import Reviver
 from hf_shardsafe.checkpoint.state import checked_seeds, refusal
+from hf_shardsafe.checkpoint.stops import Stops
 from hf_shardsafe.errors import StateError, printable
 from hf_shardsafe.pipeline.in_flight import Between
 from hf_shardsafe.pipeline.indexed import UnreadIndexes, by_index
@@ -270,27 +271,26 @@ def changed(epoch: SavedEpoch, written: Node, settled: Callable[[Node], Node], a
     skeleton = skeleton_of(outline_of(new), sources.listings)
     steps = list(differences(sources.written, skeleton, lambda place: _first_shard(sources.listings[place])))
 
+    unchanged = frozenset(filter(sources.is_the_same, places_in(new)))
+    stops = Stops(new, sources.written, sources.reviver, unchanged)
     with reading(progress.epoch, progress.details.shuffled_for) as context:
         continuation = Continuation(
-            new=new,
-            old=sources.written,
-            reviver=sources.reviver,
+            stops=stops,
             context=context,
             known=frozenset(sources.olds),
-            unchanged=frozenset(filter(sources.is_the_same, places_in(new))),
             added=sources.added(new),
             unused_lap=progress.rows_delivered + 1,
         )
         for step in remembering:
-            continuation.take(continuation.marked(step), context, [])
+            continuation.add(stops.marked(step), context, [])
         for parked in sources.parked:
             assert isinstance(parked, Rest)
             spans = [*parked.stretches, *(Between(position, None) for position in parked.positions)]
-            continuation.take(continuation.marked(parked.child), parked.ordering.applied(context), spans)
-        running = continuation.marked(sources.running)
+            continuation.add(stops.marked(parked.child), parked.ordering.applied(context), spans)
+        running = stops.marked(sources.running)
         progress = epoch.progress_in(running)
         positions = _unread_positions(running, context, progress, order)
-        continuation.take(running, context, [Between(position, None) for position in positions if position])
+        continuation.add(running, context, [Between(position, None) for position in positions if position])
         node = continuation.pipeline()
 
     cost = _cost(continuation.records_taken_back, sources.rereads_a_shard)

@@ -49,18 +49,20 @@ class Outline(NamedTuple):
 
 @storable
 class Traits(NamedTuple):
-    """What a stub knows of its step. The first five are those of `Node` and `Step`."""
+    """What a stub knows of its step. The first four are those of `Node` and `Step`."""
 
     label: str = ""
     settings: tuple[str, ...] = ()
     counts_rows: bool = False
     keeps_state: bool = False
+    #: Whether it may skip records of an input that is counted.
     skips: bool = False
     #: Whether it is a map, which is indexed if its input is.
     is_map: bool = False
     #: Whether it is the chunks in which an async function is awaited.
     awaits: bool = False
     packs_tokens: bool = False
+    #: For an `OpaqueStub`.
     length: int = 0
 
 
@@ -70,6 +72,8 @@ def _cannot_read() -> StateError:
 
 @dataclass(frozen=True, eq=False)
 class Stub(OneInput):
+    """Stands in a skeleton for a step that has a function, which a state cannot store."""
+
     traits: Traits
 
     @property
@@ -112,7 +116,7 @@ class StepStub(Stub, Step, Rearranged):
 
 @storable
 class Several(NamedTuple):
-    """Positions that a stub was asked to make one of."""
+    """Positions that a stub was asked to unite. It cannot, so they stay side by side until they are taken apart."""
 
     positions: tuple[Position, ...]
 
@@ -202,17 +206,19 @@ def is_plain(node: Node) -> bool:
     return isinstance(node, Step) and not (node.label or node.counts_rows or node.keeps_state)
 
 
+def _needs_special_stub(node: Node) -> bool:
+    """Whether a step is neither stored as it is, nor a source, nor one that takes a row at a time."""
+    return type(node) not in _FIELDS and not isinstance(node, Step | Source)
+
+
 def is_opaque(node: Node) -> bool:
-    return isinstance(node, OpaqueStub) or (
-        node.is_indexed and type(node) not in _FIELDS and not isinstance(node, Step | Source)
-    )
+    """Whether it is an `OpaqueStub`, or a step that is stored as one."""
+    return isinstance(node, OpaqueStub) or (node.is_indexed and _needs_special_stub(node))
 
 
 def holds_rows(node: Node) -> bool:
     """Whether a step's positions are `Holding`."""
-    if isinstance(node, HolderStub | ShuffleInMemory | Batch):
-        return not node.is_indexed
-    return not (node.is_indexed or type(node) in _FIELDS or isinstance(node, Step | Source))
+    return not node.is_indexed and (isinstance(node, HolderStub | ShuffleInMemory | Batch) or _needs_special_stub(node))
 
 
 def _stub_of(node: Node) -> Outline:
@@ -230,9 +236,10 @@ def _stub_of(node: Node) -> Outline:
 
 
 def outline_of(node: Node, number_of: Callable[[Listing], int] | None = None) -> Outline:
-    """`node` must be `placed`. For a pipeline that a change has made, `number_of` numbers the state's listings.
+    """The stored form of a pipeline whose sources are `placed`. Plain steps are left out, unless they skip records.
 
-    Without it the seeds are left out, since ranks may differ in them.
+    For a pipeline that a change has made, `number_of` gives a listing's number in the state. For one as it was written
+    that is the source's place, and the seeds are left out, since ranks may differ in them.
     """
     shuffle = (node.shuffle.seed if number_of else 0, node.shuffle.buffer_size) if node.shuffle else None
     if isinstance(node, Source):

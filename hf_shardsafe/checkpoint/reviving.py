@@ -26,8 +26,8 @@ from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.sources.listing import Listing
 from hf_shardsafe.sources.relisted import Relisted, bound
 
-#: Steps that a change has put in. Each of their inputs stands for the same step of the written pipeline.
-ALTERNATIVES = Rest | InTurn | InPhases | Blend | Refill
+#: The steps of `pipeline.resumed`. Each of their inputs stands for the same step of the written pipeline.
+ADDED_BY_A_CHANGE = Rest | InTurn | InPhases | Blend | Refill
 SHUFFLES = Shuffle | ShuffleInMemory
 
 
@@ -48,22 +48,27 @@ def _is_filter(node: Node) -> bool:
 
 
 def _without_filters(node: Node) -> Node:
-    return (
-        _without_filters(node.inputs[0]) if _is_filter(node) else node.with_inputs(*map(_without_filters, node.inputs))
-    )
+    inputs = map(_without_filters, node.inputs)
+    return next(inputs) if _is_filter(node) else node.with_inputs(*inputs)
 
 
 def _first_step(old: Node) -> Node:
-    while isinstance(old, ALTERNATIVES) or is_plain(old):
+    while isinstance(old, ADDED_BY_A_CHANGE) or is_plain(old):
         old = old.inputs[0]
     return old
 
 
+def _input_with_sources_of(old: Node, new: ManyInputs) -> Node | None:
+    return next((child for child in new.inputs if places_in(old) <= places_in(child)), None)
+
+
 @dataclass
 class Reviver:
-    """`listings` are those of today's sources, by their place."""
+    """Walks a skeleton and today's pipeline side by side, from the top down, and makes one tree of both."""
 
+    #: Those of today's sources, by their place.
     listings: Sequence[Listing]
+    #: Whether filters may come and go, as maps always may.
     may_refilter: bool = False
     _numbers: dict[tuple[Listing, int], Integers] = field(default_factory=dict)
 
@@ -76,15 +81,17 @@ class Reviver:
         return self._numbers[listing, place]
 
     def missing(self, leaf: Relisted) -> Integers:
-        """The numbers of the shards that it should give, and that are not there."""
+        """The numbers of the shards that a saved source should give, and that are not there."""
         return np.setdiff1d(np.flatnonzero(self.numbers(leaf.listing, leaf.place) < 0), leaf.listing.holes)
 
     def revived(self, old: Node, new: Node, packer: PackedTokens | None = None) -> Node | None:
-        """The order and the selection of `old`, with the functions of `new`. None if their steps or shards differ."""
+        """The order and the selection of `old`, with the functions of `new`. None if their steps or shards differ.
+
+        `packer` is the packing step right above both, if there is one.
+        """
         # A packing step knows its documents by their checksums, so filters right below it may come and go.
-        may_refilter = packer is not None and not any(
-            holds_rows(step) and not is_held_documents(step) for step in old.walk()
-        )
+        has_holders = any(holds_rows(step) and not is_held_documents(step) for step in old.walk())
+        may_refilter = packer is not None and not has_holders
         try:
             node = replace(self, may_refilter=may_refilter)._revived(old, new, packer)
         except _MisfitError:
@@ -93,28 +100,37 @@ class Reviver:
         return node if len(shapes) == 1 else None
 
     def _revived(self, old: Node, new: Node, packer: PackedTokens | None) -> Node:
-        """`packer` is the packing step right above, if there is one."""
+        """Passes the steps that only one side has, until both stand at what must be the same step."""
         if is_plain(old) or (self.may_refilter and _is_filter(old)):
             return self._revived(old.inputs[0], new, packer)
-        if not places_in(old):
+        if not places_in(old):  # rows in flight of an earlier change, which have all been given
             return old
-        first = _first_step(old)
-        is_transparent = is_plain(new) or awaits(new) or (self.may_refilter and _is_filter(new))
-        if isinstance(first, Stub) and (is_held_documents(first) or (first.traits.awaits and awaits(new))):
-            is_transparent = False
-        if is_transparent and not isinstance(old, Refill):
+        if self._goes_on_top(new, old):
             return on_inputs(new, [self._revived(old, new.inputs[0], packer)])
-        if isinstance(old, ALTERNATIVES | SHUFFLES):
+        if isinstance(old, ADDED_BY_A_CHANGE | SHUFFLES):
             return old.with_inputs(*(self._revived(child, new, packer) for child in old.inputs))
         if is_held_documents(old) and packer:
             return HeldDocuments(self._revived(old.inputs[0], new, packer), packer.shape)
+        # The old order holds. A bare source below today's cut is new shards that lie wholly inside that cut.
         if isinstance(new, SHUFFLES) or (isinstance(old, Source) and isinstance(new, Cut)):
             return self._revived(old, new.inputs[0], None)
+        # A mix or a concatenation whose other inputs `old` knows nothing of.
         if isinstance(new, ManyInputs) and (len(new.inputs) > 1 or not isinstance(old, ManyInputs)):
-            for child in new.inputs:
-                if places_in(old) <= places_in(child):
-                    return self._revived(old, child, None)
+            child = _input_with_sources_of(old, new)
+            if child:
+                return self._revived(old, child, None)
         return self._same_step(old, new)
+
+    def _goes_on_top(self, new: Node, old: Node) -> bool:
+        """Whether today's step leaves positions as they are, so that it is simply applied to the rows of `old`."""
+        first = _first_step(old)
+        if isinstance(old, Refill):  # its mix must find it right below itself
+            return False
+        if isinstance(first, Stub) and is_held_documents(first):  # it is applied to their input instead
+            return False
+        if isinstance(first, Stub) and first.traits.awaits and awaits(new):  # it is the same step, with its chunks
+            return False
+        return is_plain(new) or awaits(new) or (self.may_refilter and _is_filter(new))
 
     def _same_step(self, old: Node, new: Node) -> Node:
         if isinstance(old, Relisted) and isinstance(new, Source):
@@ -129,9 +145,8 @@ class Reviver:
             return old.with_inputs(*(self._part_of(child, new) for child in old.inputs))
         if len(new.inputs) != 1 or isinstance(old, ManyInputs) or isinstance(old, Repeat) != isinstance(new, Repeat):
             raise _MisfitError
-        inputs = [
-            self._revived(child, new.inputs[0], new if isinstance(new, PackedTokens) else None) for child in old.inputs
-        ]
+        packer = new if isinstance(new, PackedTokens) else None
+        inputs = [self._revived(child, new.inputs[0], packer) for child in old.inputs]
         if isinstance(old, Stub | Batch | RankSplit):  # whether it is the same step shows in the shape
             return on_inputs(new, inputs)
         if type(old) is type(new):  # which keeps what the new one has found out, such as landmarks
@@ -141,7 +156,6 @@ class Reviver:
         raise _MisfitError
 
     def _part_of(self, old: Node, new: ManyInputs) -> Node:
-        for child in new.inputs:
-            if places_in(old) <= places_in(child):
-                return self._revived(old, child, None)
+        if child := _input_with_sources_of(old, new):
+            return self._revived(old, child, None)
         raise _MisfitError

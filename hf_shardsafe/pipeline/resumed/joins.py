@@ -22,14 +22,19 @@ from hf_shardsafe.storage.session import Session
 
 
 def _shares(lengths: Sequence[int], scope: Span, start: int, stop: int) -> Iterator[tuple[int, Read]]:
-    """A read of parts that follow one another, where every scope has the same share of each. By the part's number."""
+    """Divide a read among parts of these lengths. Gives each part's number, with the read of it.
+
+    A scope holds the same fraction of every part, one after the other. With parts of 10 and 30 rows, the scope 20 to 40
+    is rows 5 to 10 of the first, and then rows 15 to 30 of the second.
+    """
     low, high = (min(edge, sum(lengths)) for edge in scope)
     mixture = Mixture([lengths])
+    at = low  # the index at which this scope's share of the part begins
     for number, (first, end) in enumerate(zip(mixture.counts(low), mixture.counts(high), strict=True)):
-        begin, finish = first + max(start - low, 0), min(first + stop - low, end)
+        begin, finish = first + max(start - at, 0), min(first + stop - at, end)
         if begin < finish:
             yield number, Read((first, end), begin, finish)
-        low += end - first
+        at += end - first
 
 
 def _in_proportion(parts: Sequence[tuple[Node, Context]], scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
@@ -82,8 +87,10 @@ class ResumedRepeat(Repeat):
         if position is None:
             return None
         (run,) = expect(UnreadLaps, position).runs
-        share, runs = self.lap_share(context, run.consumer, 0), (run._replace(first=1),) if self.laps > 1 else ()
-        return UnreadLaps((OpenLap(0, share),) if share else (), runs) if share or runs else None
+        share = self.lap_share(context, run.consumer, 0)
+        opening = (OpenLap(0, share),) if share else ()
+        later = (run._replace(first=1),) if self.laps > 1 else ()
+        return UnreadLaps(opening, later) if opening or later else None
 
     def length(self, session: Session, limit: int = END) -> int:
         later = by_index(self.child).length(session) * (self.laps - 1)
@@ -117,10 +124,10 @@ class RefilledMix(Mix):
     def lengths(self, session: Session) -> list[int]:
         """A source that has run out counts as one row long, so that it is still drawn."""
         owed = super().lengths(session)
+        if not any(owed):
+            return owed
         whole = (by_index(child.child if isinstance(child, Refill) else child) for child in self.children)
-        return (
-            [length or node.length(session, 1) for length, node in zip(owed, whole, strict=True)] if any(owed) else owed
-        )
+        return [length or node.length(session, 1) for length, node in zip(owed, whole, strict=True)]
 
     def in_laps(self, source: int, read: NodeRead) -> Iterator[NodeRead]:
         refill, context = self.children[source], read.context

@@ -62,6 +62,7 @@ class Rest(OneInput, Rearranged, Streamer):
     ordering: Ordering
     #: Whether it is read by index. There are then no stretches.
     is_counted: bool
+    #: Each is read to its end, while a stretch has an end of its own or is shared.
     positions: tuple[Position, ...] = ()
     stretches: tuple[Between, ...] = ()
 
@@ -116,12 +117,15 @@ class Rest(OneInput, Rearranged, Streamer):
     def _dealt(
         self, context: Context, stretches: Sequence[Between], positions: Sequence[Position | None], parts: int
     ) -> list[Position | None]:
-        """A stretch is only shared once nothing else is left, since each of its readers must read all of it."""
+        """The rows as `parts` positions.
+
+        A stretch is only shared once nothing else is left, since each of its readers must read all of it.
+        """
         inputs = self.child.streamer.divide(self.ordering.applied(context), positions, parts)
-        ways = 1 if any(inputs) or not stretches else -(-parts // len(stretches))
+        readers_each = 1 if any(inputs) or not stretches else -(-parts // len(stretches))
         pieces = [
-            stretch._replace(first=stretch.first + way * stretch.step, step=stretch.step * ways)
-            for way in range(ways)
+            stretch._replace(first=stretch.first + reader * stretch.step, step=stretch.step * readers_each)
+            for reader in range(readers_each)
             for stretch in stretches
         ]
         return [_unread(pieces[part::parts], rest) for part, rest in enumerate(inputs)]
@@ -138,6 +142,7 @@ class _Cursor:
         self._child, self._context = child, context
         self._stretches, self._input = deque(start.stretches), start.input
         self._below: Stream | None = None
+        #: In a shared stretch: the rows of other readers that come before this one's next.
         self._to_pass = 0
 
     def rows(self) -> Iterator[Element]:
