@@ -129,6 +129,10 @@ def begun_laps(repeat: Repeat, context: Context, spans: Spans, to_the_end: bool 
     return BegunLaps(dict(sorted(laps.items())), next_lap)
 
 
+def _laps_in(repeat: Repeat, position: UnreadLaps) -> int:
+    return len(position.open) + sum((run.stop or repeat.laps) - run.first for run in position.runs)
+
+
 def _visits(repeat: Repeat, span: Between, next_lap: int) -> Iterator[tuple[OpenLap | LapRun, Position | None]]:
     """Each lap that a span touches, with the span's end if it lies in that one. With no end, it stops at `next_lap`."""
     start = expect(UnreadLaps, span.start)
@@ -136,7 +140,7 @@ def _visits(repeat: Repeat, span: Between, next_lap: int) -> Iterator[tuple[Open
     stop = repeat.laps if end else next_lap
     later = (LapRun(run.consumer, lap, lap + 1) for run in start.runs for lap in range(run.first, run.stop or stop))
     visits: Iterator[OpenLap | LapRun] = chain(start.open, later)
-    for visit in islice(visits, start.laps_left - end.laps_left if end else None):
+    for visit in islice(visits, _laps_in(repeat, start) - _laps_in(repeat, end) if end else None):
         yield visit, None
     if end and end.open:
         for visit in islice(visits, 1):

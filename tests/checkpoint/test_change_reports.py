@@ -69,6 +69,13 @@ def test_a_mended_shard_is_said_to_repeat_its_records(source, logged, tmp_path):
     assert logged(state, source(), allow_missing=True)[-1] == "No record comes twice."
 
 
+@pytest.mark.parametrize("laps", [2, 3, None])
+def test_a_chunk_that_reaches_into_the_next_lap_goes_back_without_the_rest_of_that_lap(source, logged, laps):
+    repeated = source().filter(bool).repeat(laps)
+    state = state_of(repeated.map(dict, batched=True, batch_size=25), steps=7)
+    assert logged(state, repeated)[-1].startswith("About 25 records are read again")
+
+
 @pytest.mark.parametrize("index", ["auto", "off"])
 def test_the_next_epoch_takes_another_seed(source, index):
     reseeded = source(index=index).shuffle(seed=1)
