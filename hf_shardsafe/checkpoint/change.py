@@ -47,7 +47,7 @@ _UNTIL_THE_END = "Keep it as it was until the epoch ends."
 
 
 class Change(NamedTuple):
-    """`report` has a sentence for each thing that has changed. `cost` says which records come twice."""
+    """How a changed run goes on. `report` has a sentence for each change, and `cost` says which records come twice."""
 
     progress: Progress
     seeds: list[int]
@@ -254,7 +254,7 @@ class SavedEpoch(NamedTuple):
 
 
 def changed(epoch: SavedEpoch, written: Node, settled: Callable[[Node], Node], allow_missing: bool) -> Change:
-    """`written` is the pipeline that is to go on."""
+    """Plan how `written`, today's pipeline, finishes a saved epoch. Raises StateError if that cannot be exact."""
     saved, order, progress = epoch.pipeline, epoch.order, epoch.progress
     lifted = lift_splits(written)
     obstacle = (lifted or written).tied_to_topology()

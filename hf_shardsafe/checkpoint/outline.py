@@ -39,7 +39,10 @@ from hf_shardsafe.storage.session import Session
 
 @storable
 class Outline(NamedTuple):
-    """`kind` names a class of `_FIELDS`, or is "Source". `shuffle` is a seed and a buffer size."""
+    """A step and its inputs as a state stores them.
+
+    `kind` names a class of `_FIELDS`, or is "Source". `shuffle` is a seed and a buffer size.
+    """
 
     kind: str
     fields: tuple[Any, ...] = ()
@@ -90,7 +93,7 @@ class Stub(OneInput):
 
 @dataclass(frozen=True, eq=False)
 class StepStub(Stub, Step, Rearranged):
-    """For a step that takes one row at a time."""
+    """Stands in a skeleton for a step that takes one row at a time."""
 
     @property
     def is_indexed(self) -> bool:
@@ -137,7 +140,7 @@ class NothingHeld(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HolderStub(Stub, Streamer):
-    """For a step that holds rows, such as a batched map."""
+    """Stands in a skeleton for a step that holds rows, such as a batched map."""
 
     def start(self, context: Context, consumer: Consumer) -> Position | None:
         below = PackedTokens.reader_of_documents(consumer) if self.traits.packs_tokens else consumer
