@@ -58,7 +58,7 @@ class Resumer(NamedTuple):
 
 
 class Restored(NamedTuple):
-    """`seeds` is None where this rank keeps its own. `report` says what has changed, if anything."""
+    """Where a loader goes on. `seeds` is None where this rank keeps its own. `report` says what has changed."""
 
     progress: Progress
     seeds: list[int] | None
@@ -66,7 +66,7 @@ class Restored(NamedTuple):
 
 
 def restore(given: object, run: Resumer) -> Restored:
-    """`given` is one state, or a list with that of every rank."""
+    """Work out where a loader goes on. `given` is one state, or a list with that of every rank."""
     listed: Sequence[object] = given if isinstance(given, list | tuple) else [given]
     if not listed:
         raise StateError("Cannot resume: the list of states is empty.")
@@ -177,7 +177,9 @@ def _unchanged_course(
         is_in_order = all(old.orders_like(new) and all(np.diff(matched_shards(old, new)) > 0) for old, new in pairs)
         is_as_written = saved.running is saved.written and saved.written.seeds() == node.seeds() and is_in_order
         if may_scan and not is_as_written:
-            if rules == 1 or (running := Reviver(listings).revived(saved.running, placed(node))) is None:
+            if legacy.forbids_changes(rules):
+                return None
+            if (running := Reviver(listings).revived(saved.running, placed(node))) is None:
                 return None
             course = [running, *saved.parked]
     needs_description = course or rules != STATE_VERSION

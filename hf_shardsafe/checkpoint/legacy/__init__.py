@@ -64,9 +64,14 @@ def with_todays_progress(state: State) -> State:
         return {**state, "history": [to_words(dict(stage)) for stage in state["history"]], "details": "", "ranks": []}
 
 
+def forbids_changes(rules: int) -> bool:
+    """Whether an epoch under these rules can only be finished by the very pipeline that began it."""
+    return rules == 1
+
+
 def saved_pipeline(state: State, rules: int, node: Node, saved: SavedPipeline | None) -> SavedPipeline:
     """The pipeline of a loader's state, for a resume after a change. `saved` is that of a state of today's version."""
-    if rules == 1:
+    if forbids_changes(rules):
         problem = None if saved else problem_with(state, node)
         raise problem or StateError(
             "Cannot resume: nothing may change within an epoch that a state of version 1 began."
