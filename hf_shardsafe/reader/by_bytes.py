@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import islice, repeat
 
 from hf_shardsafe.errors import StateError, printable, redact
-from hf_shardsafe.formats.base import Batch, Item, ParseOptions
+from hf_shardsafe.formats.base import AlikeRecords, Batch, Item, ParseOptions
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.plan.byte_ranges import WHOLE_SHARD, ByteRange
 from hf_shardsafe.reader.by_index import mention_inflating
@@ -86,6 +86,7 @@ def read_byte_range(
 
 def _placed(batch: Batch, first: int, size: int | None, strided: ByteRange | None, *, skip: bool) -> PlacedRecords:
     """Lazy, since a shuffle holds a batch of each lane, and that many records would keep the garbage collector busy."""
-    placed = (((record.offset, index, size), record) for index, record in enumerate(batch, first))
-    kept = islice(placed, skip, None)
+    offsets = batch.offsets if isinstance(batch, AlikeRecords) else [record.offset for record in batch]
+    placed = zip(zip(offsets, range(first, first + len(batch)), repeat(size)), batch, strict=True)
+    kept = islice(placed, 1, None) if skip else placed
     return (pair for pair in kept if strided.holds(pair[0][1])) if strided else kept
