@@ -298,3 +298,15 @@ def test_text_that_pandas_stored_mixes_with_other_text(tmp_path):
     lines = load(write_rows(tmp_path / "rows.jsonl", [{"text": "b"}]), "json")
     both = datasets.concatenate_datasets([lines, load(tmp_path / "rows.parquet", "parquet")])
     assert (both.features["text"].dtype, list(both)) == ("large_string", [{"text": "b"}, {"text": "a"}])
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="older releases store no counts of levels")
+def test_a_footer_that_contradicts_itself_does_not_abort_the_process(tmp_path):
+    write_rows(tmp_path / "1.parquet", rows_of(0, 3))
+    path = write_rows(tmp_path / "0.parquet", rows_of(3, 3), store_schema=False)
+    optional, required = b"\x25\x02\x18\x04text", b"\x25\x00\x18\x04text"
+    path.write_bytes(path.read_bytes().replace(optional, required))
+    with pytest.raises(ShardError, match=r"0.parquet: rows 0 to 2 .*histogram"):
+        list(load(path, "parquet"))
+    with pytest.warns(ShardSafeWarning, match="Skipped"):
+        assert numbers(load(tmp_path / "*.parquet", "parquet", on_error="skip")) == [0, 1, 2]

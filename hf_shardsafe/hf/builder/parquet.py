@@ -23,6 +23,7 @@ from hf_shardsafe.hf.builder.selection import ChoosesShards, some_of
 from hf_shardsafe.index.row_groups import IndexedFile, listed_row_groups
 from hf_shardsafe.pipeline.map import mapped
 from hf_shardsafe.pipeline.node import Node
+from hf_shardsafe.sources.parquet.chunks import chunks_of
 from hf_shardsafe.sources.parquet.filters import Condition, matching
 from hf_shardsafe.sources.parquet.footers import Footer, Footers, read_footer
 from hf_shardsafe.sources.parquet.source import ParquetFiles
@@ -136,8 +137,8 @@ def _row_sizes(footer: Footer | None) -> tuple[int, dict[str, int]]:
     """The stored size of a file's average row, and each column's size in a row of its largest group once it is read."""
     if footer is None or not footer.rows:
         return 0, {}
-    group = footer.metadata.row_group(footer.group_rows.index(max(footer.group_rows)))
+    rows, columns = max(footer.group_rows), footer.columns_of_leaves
     sizes: Counter[str] = Counter()
-    for leaf, column in enumerate(footer.columns_of_leaves):
-        sizes[column] += group.column(leaf).total_uncompressed_size // group.num_rows
+    for chunk in chunks_of(footer, footer.group_rows.index(rows), range(len(columns))):
+        sizes[columns[chunk.leaf]] += chunk.plain_bytes // rows
     return max((footer.shard.size or 0) // footer.rows, 1), dict(sizes)

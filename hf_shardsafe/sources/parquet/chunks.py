@@ -1,9 +1,7 @@
-"""The bytes of the column chunks that a read needs, fetched through our storage and given to pyarrow as a file."""
+"""The bytes of the column chunks that a read needs, fetched through our storage."""
 
 from __future__ import annotations
 
-import io
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from hf_shardsafe.errors import ShardSafeError
 from hf_shardsafe.formats.parquet_pages import MALFORMED, Page, Read, page_by_headers, page_by_index, page_of_nulls
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.prefetch import Task, run_ahead
+from hf_shardsafe.sources.parquet.chunk_file import Extent
 from hf_shardsafe.sources.parquet.footers import Footer
 from hf_shardsafe.storage.prefetch import ReadAhead
 from hf_shardsafe.storage.shard import StorageConfig
@@ -56,52 +55,15 @@ class GroupRead(NamedTuple):
 
 
 def chunks_of(footer: Footer, group: int, leaves: Sequence[int]) -> list[Chunk]:
+    """Empty if the footer's entry for the row group is damaged, which a read of it then reports."""
+    if footer.contradicts_schema(group, leaves):
+        return []
     row_group, chunks = footer.metadata.row_group(group), []
     for leaf in leaves:
         column = row_group.column(leaf)
         start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
         chunks.append(Chunk(leaf, start, start + column.total_compressed_size, column.total_uncompressed_size))
     return chunks
-
-
-class Extent(NamedTuple):
-    """Serves the file's bytes from `start` on. `read` takes an offset in the file and a size."""
-
-    start: int
-    read: Read
-
-
-class ChunkFile(io.RawIOBase):
-    """A Parquet file to pyarrow, of which only the current `extents` can be read."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
-        self._extents: list[Extent] = []
-        #: What a read raised. pyarrow turns that into an error of its own, which would pass for damage.
-        self.failure: BaseException | None = None
-
-    def serve(self, extents: Iterable[Extent]) -> None:
-        self._extents = sorted(extents, key=lambda extent: extent.start)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        place = bisect_right(self._extents, self._position, key=lambda extent: extent.start)
-        try:
-            data = self._extents[place - 1].read(self._position, size) if place else b""
-        except BaseException as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return data
 
 
 def _sliced(start: int, data: bytes, offset: int, size: int) -> bytes:

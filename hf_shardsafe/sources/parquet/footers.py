@@ -21,6 +21,7 @@ from hf_shardsafe.formats.parquet_pages import offset_indexes
 from hf_shardsafe.index.progress import progress
 from hf_shardsafe.index.sharing import SharedScan, shared_counts
 from hf_shardsafe.plan.hashing import Integers, digest
+from hf_shardsafe.sources.parquet.chunk_file import ChunkFile
 from hf_shardsafe.storage.atomic import write_atomically
 from hf_shardsafe.storage.session import Session
 from hf_shardsafe.storage.shard import Shard, StorageConfig
@@ -67,9 +68,20 @@ class Footer:
     def offset_indexes(self) -> list[list[tuple[int, int]]]:
         return offset_indexes(self.stored[len(_MAGIC) :])
 
+    def contradicts_schema(self, group: int, leaves: Sequence[int]) -> bool:
+        """Whether these chunks' statistics do, so that asking pyarrow for their metadata would abort the process.
+
+        A read meets that fault first, and raises it. Any other error only says that the file is blank.
+        """
+        try:
+            next(self._file.reader.iter_batches(1, [group], leaves, use_threads=False), None)
+        except (pa.ArrowException, OSError) as error:
+            return "histogram" in str(error) or "Unencoded byte array" in str(error)
+        return False
+
     @cached_property
     def _file(self) -> pq.ParquetFile:
-        return pq.ParquetFile(pa.BufferReader(self.stored), metadata=self.metadata)
+        return pq.ParquetFile(ChunkFile(self.shard.size or 0), metadata=self.metadata, buffer_size=1, pre_buffer=False)
 
 
 def read_footer(session: Session, storage: StorageConfig, shard: Shard) -> Footer:

@@ -18,7 +18,8 @@ from hf_shardsafe.formats.base import AlikeRecords, CorruptRecord, Record
 from hf_shardsafe.formats.deferred import Deferred, Spill
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
-from hf_shardsafe.sources.parquet.chunks import ChunkFile, Extent, Fetcher, GroupRead, chunks_of
+from hf_shardsafe.sources.parquet.chunk_file import ChunkFile, Extent
+from hf_shardsafe.sources.parquet.chunks import Fetcher, GroupRead, chunks_of
 from hf_shardsafe.sources.parquet.filters import LEFT_OUT, Condition
 from hf_shardsafe.sources.parquet.footers import Footer
 from hf_shardsafe.storage.shard import StorageConfig
