@@ -119,6 +119,8 @@ def _check_counting_steps(old: Entry, new: Entry) -> None:
             "Steps that pick rows by their place, such as take(), skip(), shard(), subset() or an inner join(), and "
             "the steps before them, cannot change within an epoch. To leave records out, add a filter() after them."
         )
+        if "token_blocks(" in old.selection:
+            fix = f"These blocks were counted ahead, so finish the epoch with their saved column and size. {fix}"
         raise refused(old.selection, new.selection, fix)
     if new.rations not in (old.rations, ()):
         raise refused(takes(old), takes(new), _UNTIL_THE_END)

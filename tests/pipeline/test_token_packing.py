@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 from datasets import Dataset, concatenate_datasets, interleave_datasets
+from support.data_files import write_rows
 from support.shard_cases import npy, pack
 from support.shards import flat, load, through_json, write_shards
 from support.simulation import simulate
@@ -132,8 +133,18 @@ def test_counted_blocks_refuse_another_size(tmp_path):
     stored = load(write_shards(tmp_path, [9], members=lambda n: [(f"{n}.npy", npy(list(range(20))))]))
     first, second = (DataLoader(token_blocks(stored, "npy", size)) for size in (4, 5))
     next(iter(first))
-    with pytest.raises(ShardSafeError, match=r"Cannot resume.*token_blocks"):
+    with pytest.raises(ShardSafeError, match=r"Cannot resume.*token_blocks.*counted ahead"):
         second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["parquet", "json"])
+def test_stored_lists_resume_with_another_size(tmp_path, kind):
+    rows = [{"cls": list(range(start, start + 7))} for start in range(0, 49, 7)]
+    stored = load(write_rows(tmp_path / f"rows.{kind}", rows), kind)
+    first, second = (DataLoader(token_blocks(stored, "cls", size), batch_size=None) for size in (4, 5))
+    seen = next(iter(first))["cls"].tolist()
+    second.load_state_dict(first.state_dict())
+    assert seen + flat(block["cls"].tolist() for block in second) == list(range(49))
 
 
 def test_an_endless_mix_is_weighted_by_tokens(uneven):

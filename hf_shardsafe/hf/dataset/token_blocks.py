@@ -14,6 +14,7 @@ import numpy as np
 from hf_shardsafe import compat
 from hf_shardsafe.decode.aliases import Feature, Row
 from hf_shardsafe.decode.base import Decode
+from hf_shardsafe.decode.json_rows import DecodeJson
 from hf_shardsafe.decode.output_format import OutputFormat
 from hf_shardsafe.distributed.job import UNSPLIT
 from hf_shardsafe.errors import Once, ShardError, ShardSafeError, printable
@@ -40,8 +41,9 @@ def token_blocks(dataset: Any, column: str, block_size: int, positions: bool = F
     """Rows of exactly `block_size` tokens, cut from the documents in `column` laid end to end.
 
     Each reader packs its own documents, and leaves out what follows its last whole block. A resume is exact to the
-    token, on any topology and with any block size. Stored arrays within the scan limits are counted ahead instead:
-    their blocks have a `len`, and split, shuffle and resume as records do.
+    token, on any topology and with any block size. Arrays in tars or TFRecord files within the scan limits are counted
+    ahead instead: their blocks have a `len`, split, shuffle and resume as records do, and keep their size for
+    the rest of an epoch.
 
     Args:
         dataset: Any streaming dataset, such as text after a tokenizing `map`. Its other columns are dropped.
@@ -139,6 +141,8 @@ def _files_to_count(spec: DatasetSpec, column: str) -> ShardFiles | None:
     """The source, if the dataset is as it was loaded, and reading all of it first is allowed."""
     decode, below = decoder_of(spec.node), list(spec.node.walk())[1:]
     is_as_loaded = all(type(step) in (IndexedShards, ByteRangeShards, Shuffle) for step in below)
+    if isinstance(decode, DecodeJson):  # counting would parse all of the text, and lists are no stored arrays
+        return None
     if decode is None or decode.skips or not is_as_loaded or spec.built_in != UNSPLIT:
         return None
     (files,) = (step for step in below if isinstance(step, ShardFiles))
