@@ -9,6 +9,7 @@ from support.shards import batches, by_rank, flat, load, numbers
 from support.stored import DATASETS, LOADERS, write_data
 
 from hf_shardsafe import DataLoader
+from hf_shardsafe.sources.parquet import footers
 from hf_shardsafe.storage.shard import traffic
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -38,6 +39,19 @@ def test_the_restart_points_of_a_version_2_index(scans, name):
     last_rows, before = dataset.skip(140), traffic.total
     assert (numbers(iter(last_rows)), scans) == (list(range(140, 150)), [])
     assert traffic.total - before < 0.75 * path.stat().st_size
+
+
+@pytest.mark.filterwarnings("error::hf_shardsafe.ShardSafeWarning")
+def test_an_index_of_parquet_files(monkeypatch):
+    """The files are samples too, since another release of pyarrow would write other bytes."""
+    folder = SAMPLES / "row-groups-v1"
+    dataset = load(folder / "*.parquet", "parquet", index=str(folder / "index"))
+    with monkeypatch.context() as patch:
+        patch.setattr(footers, "_fetch_footer", None)
+        assert len(dataset) == 42
+    assert flat(by_rank(dataset, 3)) == list(range(42))
+    by_footers = load(folder / "*.parquet", "parquet", index="off")
+    assert by_rank(dataset.shuffle(seed=0), 3) == by_rank(by_footers.shuffle(seed=0), 3)
 
 
 @pytest.mark.slow
