@@ -277,6 +277,7 @@ def test_columns_that_datasets_cannot_describe(tmp_path):
 
 
 @pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="older releases cannot store string_view")
+@pytest.mark.skipif(datasets.__version__.startswith("3."), reason="it has no feature for string_view")
 def test_what_a_filter_cannot_do_is_no_damage_to_skip(tmp_path):
     table = pa.table({"cls": [0, 1, 2], "text": pa.array(["a", "b", "c"], pa.string_view())})
     pq.write_table(table, path := tmp_path / "rows.parquet")
