@@ -43,4 +43,4 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: make .venv/with-dev
-      - run: .venv/bin/python -m pytest --timeout=1800 tests/pipeline/test_random_chains.py
+      - run: .venv/bin/python -m pytest --timeout=1800 tests/pipeline/test_random_chains.py tests/checkpoint/test_random_changes.py
