@@ -39,7 +39,7 @@ def description(written: Node, kind: str, listings: Sequence[Listing], course: S
         "kind": kind,
         "data": data_of(written),
         "shards": [dump_listings(stored)],
-        "steps": "\n".join([written.signature().replace("\n", " "), *map(dump_position, outlines)]),
+        "steps": "\n".join([written.signature().replace("\n", " "), *(dump_position(one, 9) for one in outlines)]),
         "seeds": written.seeds(),
     }
 

@@ -105,12 +105,12 @@ def _from_json(value: Any, types: Mapping[str, Any]) -> Any:
     return value
 
 
-def dump_position(position: Position | None) -> str:
+def dump_position(position: Position | None, zlib_level: int = 1) -> str:
     """One line of JSON with named fields. A long one is compressed, since a large job saves thousands."""
     text = json.dumps(_to_json(position), separators=(",", ":"))
     if len(text) <= _LONGEST_PLAIN:
         return text
-    return _COMPRESSED + base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+    return _COMPRESSED + base64.b64encode(zlib.compress(text.encode(), zlib_level)).decode()
 
 
 def load_position(text: str, old_types: Mapping[str, Any] | None = None) -> Position | None:
