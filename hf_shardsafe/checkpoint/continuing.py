@@ -29,6 +29,7 @@ from hf_shardsafe.pipeline.shuffle import Shuffle, shuffled, stay_above
 from hf_shardsafe.pipeline.slice.rules import Ration
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.streaming import Consumer
+from hf_shardsafe.pipeline.token_packing import PackedTokens
 from hf_shardsafe.plan.runs import END
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.range_cursors import UnreadBytes
@@ -92,6 +93,26 @@ def _pruned(rest: Rest, context: Context) -> Rest:
     return rest.with_inputs(pruned(rest.child))
 
 
+def _records_in(rows: TakenBack, stops: Stops) -> int:
+    """About how many records are read again for rows in flight, now or when their shards come back. At least 1."""
+    # A packing step can only guess how many blocks a span holds, so the records below it are counted.
+    found = {step: stop for step, stop in stops.found.items() if not _packs_tokens(stop.live)}
+    found |= {step: Stop(live=step) for step in down_to_units(rows.node) if is_unit(step) and step not in found}
+    remade = {step: one for step, one in stops.remade.items() if not _packs_tokens(one.held.live)}
+    unread = Unread(found, remade)
+    unread.add(*rows)
+    rests = (
+        _rest(step, ordering, spans, rows.context)
+        for (stop, ordering), spans in unread.spans.items()
+        for step in filter(None, (stop.live, stop.parked))
+    )
+    return max(round(sum(_rows_in(rest, rows.context) for rest in rests if not rest.is_endless)), 1)
+
+
+def _packs_tokens(node: Node | None) -> bool:
+    return node is not None and any(isinstance(step, PackedTokens) for step in down_to_units(node) if not is_unit(step))
+
+
 def _blended(parts: list[Node], context: Context) -> Node:
     if len(parts) == 1:
         return parts[0]
@@ -128,7 +149,7 @@ class Continuation:
 
     def pipeline(self) -> Node:
         self._make_rests()
-        self.records_taken_back = sum(map(self._records_in, self._unread.taken_back))
+        self.records_taken_back = sum(_records_in(rows, self.stops) for rows in self._unread.taken_back)
         node = self._continued(self.stops.new, self.context)
         if any(self._rests_by_anchor.values()):
             raise StateError(
@@ -146,16 +167,6 @@ class Continuation:
                 if rest.positions or rest.stretches:
                     rest = _pruned(rest, self.context) if _is_in_flight(rest) else rest
                     self._rests_by_anchor[stop.anchor].append(rest)
-
-    def _records_in(self, rows: TakenBack) -> int:
-        unread = Unread(self.stops.found, self.stops.remade)
-        unread.add(*rows)
-        rests = (
-            _rest(stop.live, ordering, spans, rows.context)
-            for (stop, ordering), spans in unread.spans.items()
-            if stop.live
-        )
-        return round(sum(_rows_in(rest, rows.context) for rest in rests if not rest.is_endless))
 
     def _continued(self, step: Node, context: Context) -> Node:
         """A step of today's pipeline, on what is unread below it."""

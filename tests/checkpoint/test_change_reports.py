@@ -3,11 +3,11 @@
 from itertools import islice
 
 import pytest
-from datasets import interleave_datasets
+from datasets import concatenate_datasets, interleave_datasets
 from support.shard_cases import pack, picture
 from support.shards import batches, flat, load, members_of, numbers, through_json, write_shards
 
-from hf_shardsafe import DataLoader
+from hf_shardsafe import DataLoader, token_blocks
 
 
 @pytest.fixture
@@ -74,6 +74,16 @@ def test_a_chunk_that_reaches_into_the_next_lap_goes_back_without_the_rest_of_th
     repeated = source().filter(bool).repeat(laps)
     state = state_of(repeated.map(dict, batched=True, batch_size=25), steps=7)
     assert logged(state, repeated)[-1].startswith("About 25 records are read again")
+
+
+def test_rows_in_flight_are_counted_by_their_records(source, logged):
+    both = concatenate_datasets([source(), source("Books")])
+    state = state_of(both.map(dict, batched=True, batch_size=25))
+    assert logged(state, source("Books"), allow_missing=True)[-1].startswith("About 25 records")
+
+    blocks = token_blocks(source().map(lambda row: {"cls": [row["cls"]] * 2}), "cls", 2)
+    state = state_of(blocks.map(dict, batched=True, batch_size=25))
+    assert logged(state, blocks)[-1].startswith("About 25 records")
 
 
 @pytest.mark.parametrize("index", ["auto", "off"])
