@@ -19,7 +19,7 @@ from hf_shardsafe.formats.deferred import Deferred, Spill
 from hf_shardsafe.pipeline.streaming import Element
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.parquet.chunk_file import ChunkFile, Extent
-from hf_shardsafe.sources.parquet.chunks import Fetcher, GroupRead, chunks_of
+from hf_shardsafe.sources.parquet.chunks import Chunk, Fetcher, GroupRead, chunks_of
 from hf_shardsafe.sources.parquet.filters import LEFT_OUT, Condition
 from hf_shardsafe.sources.parquet.footers import Footer
 from hf_shardsafe.storage.shard import StorageConfig
@@ -88,9 +88,19 @@ class SpanReader:
         while first < stop:
             group = int(starts.searchsorted(first, "right")) - 1
             base, end = starts[group : group + 2].tolist()
-            chunks = [] if self._is_ruled_out(group) else chunks_of(self._footer, group, self._leaves)
+            chunks = self._chunks(group, from_start=first == base)
             yield GroupRead(group, first - base, min(stop, end) - base, end - base, chunks)
             first = end
+
+    def _chunks(self, group: int, *, from_start: bool) -> list[Chunk]:
+        """Where nothing is fetched, passed over or shuffled, one chunk may span the file, which is quicker to make."""
+        if self._is_ruled_out(group):
+            return []
+        footer = self._footer
+        takes_all = from_start and len(self._leaves) == len(footer.columns_of_leaves)
+        if takes_all and footer.shard.is_local and not self._context.lane_records:
+            return [Chunk(0, 0, footer.shard.size or 0, footer.metadata.row_group(group).total_byte_size)]
+        return chunks_of(footer, group, self._leaves)
 
     def _group(self, read: GroupRead, extents: list[Extent]) -> Iterator[Iterable[Element]]:
         base = int(self._footer.group_starts[read.group])
