@@ -23,7 +23,7 @@ from hf_shardsafe.loading.workload import Workload
 from hf_shardsafe.pipeline.batch import MakesBatches
 from hf_shardsafe.pipeline.filter import judges_each_row
 from hf_shardsafe.pipeline.node import Node
-from hf_shardsafe.pipeline.source import sources_of
+from hf_shardsafe.pipeline.source import reads_stock_stream, sources_of
 from hf_shardsafe.pipeline.streaming import Consumer, damaged_state
 from hf_shardsafe.plan.schedule import Topology
 from hf_shardsafe.reader.context import Context, reading
@@ -307,7 +307,9 @@ class AgreedSteps:
 
     def _log_rereading(self, progress: Progress) -> None:
         message = "In epoch %d, unread rows changed hands %d time(s). Each time, %s read again."
-        if any(source.is_compressed for source in sources_of(self._workload.node)):
+        if reads_stock_stream(self._workload.written):
+            level, what = logging.WARNING, "the shards of the stock dataset that were open were, from their start,"
+        elif any(source.is_compressed for source in sources_of(self._workload.node)):
             level, what = logging.WARNING, "the compressed shards that were open were, from their last restart point,"
         else:
             level, what = logging.INFO, "the buffers of the streams that gave or took rows were"

@@ -135,7 +135,7 @@ class Epochs:
         self._old_barriers: deque[StepBarrier] = deque()
         if options.global_order and not assignment.latest.is_planned:
             raise ShardSafeError(
-                "global_order needs a known length: index the shards, and leave out filter(). "
+                "global_order needs a known length: index the shards, and leave out filter() and stock datasets. "
                 "Or pass num_streams= in its place, which gives the same batches on any cluster for any pipeline."
             )
         self._topology(self._for_epoch(assignment.latest, self.progress))  # an unsuitable num_streams raises at once

@@ -144,7 +144,7 @@ def is_cut_by_bytes(node: Node) -> bool:
 
 def reads_stock_stream(node: Node) -> bool:
     """Whether any of its sources is a stream that `datasets` reads, which nothing can count."""
-    return any(source.storage is None for source in sources_of(node))
+    return any(isinstance(step, Source) and not step.inputs and step.storage is None for step in node.walk())
 
 
 def wait_seconds(node: Node) -> float:

@@ -207,7 +207,7 @@ class Lister:
     def _describe_one(self, url: str) -> Shard:
         info = self._ask("info", url)
         if info["type"] != "file":
-            raise MissingFileError(f"'{redact(url)}' is not a file. For a folder, use a pattern such as FOLDER/*.tar.")
+            raise MissingFileError(f"'{redact(url)}' is not a file. For a folder, use a pattern such as FOLDER/*.")
         pinned = self._pin(url)
         return Shard(url, int(info["size"]), version_of(info), pinned if pinned != url else None)
 

@@ -62,7 +62,7 @@ def describe_local(path: str) -> Shard:
     except OSError as error:
         raise _unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):
-        raise MissingFileError(f"'{printable(path)}' is not a file. For a folder, use a pattern such as FOLDER/*.tar.")
+        raise MissingFileError(f"'{printable(path)}' is not a file. For a folder, use a pattern such as FOLDER/*.")
     return Shard(with_slashes(path), status.st_size, _version(status))
 
 
