@@ -34,7 +34,7 @@ from hf_shardsafe.errors import StateError
 #: "v1-in-v2" has epochs that version 1 began, and that version 2 took up and saved again.
 SAMPLES = {
     f"{version}: {name}": sample
-    for version in ("v1", "v1-in-v2", "v2")
+    for version in ("v1", "v1-in-v2", "v2", "v3")
     for name, sample in read_samples(RUNS / f"{version}.jsonl.gz").items()
 }
 

@@ -10,6 +10,7 @@ import gzip
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -36,7 +37,8 @@ def state_of_rank(run, data, state, stage, rank):
 
 def loader_state(run, data, state, stages):
     for stage in stages:
-        one_rank = partial(state_of_rank, run, data, state, stage)
+        as_it_was = replace(run, dataset=run.before) if run.before and state is None else run
+        one_rank = partial(state_of_rank, as_it_was, data, state, stage)
         if isinstance(stage.until, list):
             state = [one_rank(rank) for rank in range(stage.topology.world_size)]
         else:
@@ -62,7 +64,7 @@ def record(name, data, version, older):
     began_with_version_1 = version == 1 or (older and older["loader"]["version"] == 1)
     if run.moves and not (began_with_version_1 and is_agreed(state)):
         sample["other topology"] = loader_rest(run, data, state, ELSEWHERE)
-    if not run.loader_options:
+    if not run.loader_options and not run.before:
         sample["dataset"] = dataset_state(run, data, older.get("dataset"))
         sample["dataset rest"] = dataset_rest(run, data, sample["dataset"])
     return sample
@@ -72,7 +74,7 @@ def main(version, new_file, older_file=None):
     if older_file:
         runs = stored_runs.read_samples(older_file)
     else:
-        runs = {name: {} for name in (stored_runs.SINCE_VERSION_1 if version == "1" else stored_runs.ALL_RUNS)}
+        runs = {name: {} for name in stored_runs.RECORDED[int(version)]}
     with tempfile.TemporaryDirectory() as folder, gzip.open(new_file, "xt") as out:
         data = stored_runs.write_data(Path(folder))
         for name, older in runs.items():

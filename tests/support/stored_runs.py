@@ -141,6 +141,8 @@ class Run:
     moves: bool = True
     #: How many batches of an endless run are compared.
     limit: int | None = None
+    #: The dataset of the first stage, where the run has changed after it.
+    before: Callable | None = None
 
     @property
     def topology(self):
@@ -249,7 +251,59 @@ SINCE_VERSION_2 = {
     "before the first batch": Run(filtered, (Stage(until=0),)),
     "after the last batch": Run(shuffled, (Stage(until=15),), limit=4),
 }
-ALL_RUNS = {**SINCE_VERSION_1, **SINCE_VERSION_2}
+
+
+def part_of(data, numbers, **options):
+    files = [str(data / "plain" / f"shard-{number:03d}.tar") for number in numbers]
+    return load(files, cache_dir=data / "cache", **options).select_columns("cls").shuffle(seed=5, buffer_size=12)
+
+
+def packed_tokens(dataset):
+    documents = dataset.map(lambda row: {"cls": [10 * row["cls"] + token for token in range(1 + row["cls"] % 7)]})
+    return hf_shardsafe.token_blocks(documents, "cls", 5)
+
+
+def weighted(data, weight, then=lambda source: source, strategy="all_exhausted_without_replacement", **options):
+    sources = [then(shuffled(data, name, **options)) for name in ("plain", "other")]
+    return interleave_datasets(sources, [weight, 1 - weight], seed=1, stopping_strategy=strategy)
+
+
+def changed(before, after, **options):
+    return Run(after, (Stage(WITH_WORKERS, 3), Stage(USUAL, 1)), before=before, **options)
+
+
+def by_key(dataset):
+    return buckets(dataset, key=lambda row: row["cls"] % 3, batch_size=2)
+
+
+def endless(source):
+    return source.repeat(None)
+
+
+VERSION_3 = {
+    **{name: SINCE_VERSION_1[name] for name in ("shuffled", "bytes", "batched map", "take", "mix until all end")},
+    **{name: SINCE_VERSION_2[name] for name in ("moved chunks", "moved buckets", "subset", "rebalanced")},
+    "packed tokens": Run(lambda d: packed_tokens(shuffled(d)), moves=False),
+    "streams": Run(shuffled, loader_options={"num_streams": 6}),
+    "streams, agreed": Run(filtered, loader_options={"num_streams": 6}),
+    "shards added": changed(lambda d: part_of(d, [0, 4]), shuffled),
+    "index appeared": changed(lambda d: part_of(d, [0, 2], index="off"), filtered),
+    "shard gone": changed(shuffled, lambda d: part_of(d, [0, 3, 4]), loader_options={"allow_missing": True}),
+    "batched map removed": changed(lambda d: packed(shuffled(d, index="off")), lambda d: shuffled(d, index="off")),
+    "other weights": changed(lambda d: weighted(d, 0.7), lambda d: weighted(d, 0.2)),
+    "other weights, until all end": changed(
+        lambda d: weighted(d, 0.7, strategy="all_exhausted"), lambda d: weighted(d, 0.5, strategy="all_exhausted")
+    ),
+    "other weights below buckets": changed(lambda d: by_key(weighted(d, 0.7)), lambda d: by_key(weighted(d, 0.2))),
+    "other weights below packing": changed(
+        lambda d: packed_tokens(weighted(d, 0.7)), lambda d: packed_tokens(weighted(d, 0.2)), moves=False
+    ),
+    "other weights, endless": changed(
+        lambda d: weighted(d, 0.7, endless), lambda d: weighted(d, 0.2, endless), limit=20
+    ),
+}
+ALL_RUNS = {**SINCE_VERSION_1, **SINCE_VERSION_2, **VERSION_3}
+RECORDED = {1: SINCE_VERSION_1, 2: {**SINCE_VERSION_1, **SINCE_VERSION_2}, 3: VERSION_3}
 
 
 def numbers_in(value):
