@@ -47,10 +47,12 @@ def test_loading_reads_only_the_sampled_shards(many):
     assert traffic.total - before - index_bytes < 20 * (many / "000000.tar").stat().st_size
 
 
-def test_only_the_first_state_reads_and_then_the_ends_of_at_most_256_shards(many):
-    dataset, before = load(many / "*.tar", **NEVER_SCAN), traffic.total
-    assert dataset.state_dict() == dataset.state_dict()
-    assert traffic.total - before <= 256 * 13 * 1024
+def test_only_the_first_state_reads_the_shards(many):
+    dataset = load(many / "*.tar", **NEVER_SCAN)
+    first, before = dataset.state_dict(), traffic.total
+    assert dataset.state_dict() == first
+    assert dataset.shuffle(seed=0).state_dict()["shards"] == first["shards"]
+    assert traffic.total == before
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from datasets import concatenate_datasets
 from support.shards import load, numbers, write_shards
 
 from hf_shardsafe import DataLoader, ShardSafeError, join, metadata, subset, write
+from hf_shardsafe.checkpoint.description import listings_in
 from hf_shardsafe.cli.main import main
 from hf_shardsafe.errors import redact
 from hf_shardsafe.index.columns import ShardList
@@ -70,8 +71,11 @@ def test_nothing_stored_holds_a_secret(hub, tmp_path, cache, capsys, path):
     built.save_to_disk(tmp_path / "saved")
     write(streamed, tmp_path / "written")
     assert main(["index", links[0], "--output", str(tmp_path / "index"), "--metadata"]) == 0
+    states = [streamed.state_dict()]
     next(iter(loader := DataLoader(streamed, batch_size=2)))
-    shown = [json.dumps([streamed.state_dict(), loader.state_dict()]), streamed._repr_html_(), *capsys.readouterr()]
+    states.append(loader.state_dict())
+    listings = [vars(listing) for state in states for listing in listings_in(state)]  # which are stored compressed
+    shown = [json.dumps([states, listings]), streamed._repr_html_(), *capsys.readouterr()]
     assert SECRET not in repr([shown, streamed, built.info, streamed.info])
     stored = [file for folder in (tmp_path, cache) for file in folder.rglob("*") if file.is_file()]
     assert [file for file in stored if SECRET.encode() in file.read_bytes() or SECRET in str(file)] == []
