@@ -160,7 +160,7 @@ def test_foreign_states_are_refused_with_both_values(uneven, tmp_path):
     for target, saved, words in [
         (load(uneven).shuffle(seed=12), state, r"seeds \[11\].*\[12\]"),
         (load(other).shuffle(seed=11), state, r"shard-000\.tar is gone.*allow_missing=True"),
-        (dataset.skip(5), state, r"'all records'.*skip\(5\)"),
+        (dataset.skip(5), state, r"had all records.*skip\(5\)"),
         (dataset, {**state, "version": 4}, r"version 4.*3"),
         (dataset, dataset.reshard().state_dict(), r"'dataset'.*'loader'"),
         (dataset, {**state, "history": [{}]}, "damaged"),
