@@ -120,7 +120,7 @@ def _check_counting_steps(old: Entry, new: Entry) -> None:
             "the steps before them, cannot change within an epoch. To leave records out, add a filter() after them."
         )
         if "token_blocks(" in old.selection:
-            fix = f"These blocks were counted ahead, so finish the epoch with their saved column and size. {fix}"
+            fix = f"These blocks were counted ahead, so the steps before them must stay. {fix}"
         raise refused(old.selection, new.selection, fix)
     if new.rations not in (old.rations, ()):
         raise refused(takes(old), takes(new), _UNTIL_THE_END)

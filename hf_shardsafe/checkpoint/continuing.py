@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+from hf_shardsafe.checkpoint.block_sizes import with_todays_block_size
 from hf_shardsafe.checkpoint.matching import places_in
 from hf_shardsafe.checkpoint.outline import holds_rows, is_held_documents
 from hf_shardsafe.checkpoint.reviving import on_inputs
@@ -164,6 +165,7 @@ class Continuation:
                 self.parked.append(_rest(stop.parked, ordering, spans, self.context))
             if stop.anchor and stop.live and spans:
                 rest = _rest(stop.live, ordering, spans, self.context)
+                rest = with_todays_block_size(rest, stop.anchor, self.context)
                 if rest.positions or rest.stretches:
                     rest = _pruned(rest, self.context) if _is_in_flight(rest) else rest
                     self._rests_by_anchor[stop.anchor].append(rest)

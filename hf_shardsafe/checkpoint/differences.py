@@ -23,6 +23,7 @@ _CALLS = {
     "groups": "batch(by_column=...)",
     "buckets": "bucket_batches()",
     "packed_tokens": "token_blocks()",
+    "token_blocks": "token_blocks({}, {})",
     "ration": "take({})",
 }
 

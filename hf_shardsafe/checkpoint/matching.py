@@ -148,6 +148,8 @@ def _described(unit: Node) -> str:
         return _cut_of(_in_stored_order(child) or shape(child), bounds)
     if numbers_rows(unit):
         return f"{shape(child)}.{unit.label or 'map'}(with_indices=True)"
+    if is_opaque(unit):  # blocks of stored tokens, whose size may change
+        return f"{shape(child)}.{unit.label}({unit.settings()[0]})"
     settings = unit.part if isinstance(unit, Slice) else unit.settings()
     name = {"slice": "shard", "split": "shard", "cycle": "repeat(None).take"}.get(unit.label, unit.label)
     return f"{shape(child)}.{name}({', '.join(map(str, settings or ()))})"

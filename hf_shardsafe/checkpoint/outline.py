@@ -34,6 +34,7 @@ from hf_shardsafe.plan.runs import END, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.listing import Listing
 from hf_shardsafe.sources.relisted import Relisted, relisted
+from hf_shardsafe.sources.token_blocks import TokenBlocks
 from hf_shardsafe.storage.session import Session
 
 
@@ -67,6 +68,7 @@ class Traits(NamedTuple):
     packs_tokens: bool = False
     #: For an `OpaqueStub`.
     length: int = 0
+    token_runs: tuple[Span, ...] | None = None
 
 
 def _cannot_read() -> StateError:
@@ -235,7 +237,8 @@ def _stub_of(node: Node) -> Outline:
         return Outline(HolderStub.__name__, (traits,))
     with Session() as session:
         length = by_index(node).length(session) if all(source.knows_length for source in sources_of(node)) else 0
-    return Outline(OpaqueStub.__name__, (traits._replace(length=length),))
+    token_runs = node.token_runs if isinstance(node, TokenBlocks) else None
+    return Outline(OpaqueStub.__name__, (traits._replace(length=length, token_runs=token_runs),))
 
 
 def outline_of(node: Node, number_of: Callable[[Listing], int] | None = None) -> Outline:

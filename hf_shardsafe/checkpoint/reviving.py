@@ -25,6 +25,7 @@ from hf_shardsafe.pipeline.token_packing import HeldDocuments, PackedTokens
 from hf_shardsafe.plan.hashing import Integers
 from hf_shardsafe.sources.listing import Listing
 from hf_shardsafe.sources.relisted import Relisted, bound
+from hf_shardsafe.sources.token_blocks import TokenBlocks
 
 #: The steps of `pipeline.resumed`. Each of their inputs stands for the same step of the written pipeline.
 ADDED_BY_A_CHANGE = Rest | InTurn | InPhases | Blend | Refill
@@ -147,6 +148,8 @@ class Reviver:
             raise _MisfitError
         packer = new if isinstance(new, PackedTokens) else None
         inputs = [self._revived(child, new.inputs[0], packer) for child in old.inputs]
+        if isinstance(old, Stub) and isinstance(new, TokenBlocks):
+            return replace(new.with_inputs(*inputs), token_runs=old.traits.token_runs)
         if isinstance(old, Stub | Batch | RankSplit):  # whether it is the same step shows in the shape
             return on_inputs(new, inputs)
         if type(old) is type(new):  # which keeps what the new one has found out, such as landmarks

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hf_shardsafe.checkpoint.block_sizes import with_saved_block_size
 from hf_shardsafe.checkpoint.matching import numbers_rows, places_in, selects, with_sources
 from hf_shardsafe.checkpoint.outline import HolderStub, StepStub, Traits, holds_rows, is_held_documents, shape
 from hf_shardsafe.checkpoint.reviving import ADDED_BY_A_CHANGE, SHUFFLES, Reviver
@@ -139,7 +140,7 @@ class Stops:
         lowest = _below_shuffles(old)
         if anchor and isinstance(lowest, Relisted) and len(self.reviver.missing(lowest)):
             return self._stop_with_missing_shards(old, lowest, anchor)
-        if anchor and (live := self.reviver.revived(old, anchor)):
+        if anchor and (live := self.reviver.revived(old, with_saved_block_size(anchor, old))):
             return Stop(anchor, live)
         if isinstance(lowest, Source) or selects(lowest):
             raise StateError(f"Cannot resume: the rows of {shape(old)} cannot be found in this pipeline.")

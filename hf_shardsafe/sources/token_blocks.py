@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.pipeline.token_packing import BlockFiller, BlockShape, Tokens
 from hf_shardsafe.plan.hashing import Integers
-from hf_shardsafe.plan.runs import END, WHOLE, Span
+from hf_shardsafe.plan.runs import END, WHOLE, Runs, Span
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.sources.indexed_shards import IndexedShards
 from hf_shardsafe.sources.relisted import RelistedCounts
@@ -34,6 +35,8 @@ class TokenBlocks(OneInput, Indexed):
     tokens: Callable[[Record], Tokens]
     #: The option of `load_dataset`, for a later `map` that skips failures.
     max_error_rate: float | None = None
+    #: After a resume with another block size: the only tokens that it gives, by their numbers among all.
+    token_runs: tuple[Span, ...] | None = None
     _shard_ends: list[Integers] = field(default_factory=list, init=False, repr=False)
 
     def settings(self) -> list[object]:
@@ -56,7 +59,16 @@ class TokenBlocks(OneInput, Indexed):
         return self._shard_ends[0]
 
     def length(self, session: Session, limit: int = END) -> int:
-        return min(int(self._ends(session)[-1]) // self.shape.size, limit)
+        tokens = int(self._ends(session)[-1]) if self.token_runs is None else self._runs.total
+        return min(tokens // self.shape.size, limit)
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs.of([WHOLE] if self.token_runs is None else self.token_runs)
+
+    def tokens_of(self, start: int, stop: int) -> Runs:
+        """The numbers of the tokens in these blocks."""
+        return self._runs.between(start * self.shape.size, stop * self.shape.size)
 
     def locate(self, session: Session, token: int) -> tuple[int, int]:
         """The record that holds a token, and the token's place in it."""
@@ -74,24 +86,32 @@ class TokenBlocks(OneInput, Indexed):
             token, record, page = token - int(passed[-1]), record + len(passed) - 1, page + 1
 
     def open(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[Row]:
-        stop = min(stop, self.length(context.session))
-        if start >= stop:
-            return iter(())
-        _, offset = self.locate(context.session, start * self.shape.size)
-        (read,) = self.input_reads(context, scope, start, stop)
-        return self._blocks(read.open(), offset, stop - start)
+        filler = BlockFiller(self.shape)
+        runs = (
+            self._documents(context, *run) for run in self.tokens_of(start, min(stop, self.length(context.session)))
+        )
+        documents = chain(*islice(runs, 1), chain.from_iterable(runs))  # the first at once, so that prefetching begins
+        return (block for document in documents for block, _ in filler.add(document))
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
-        first, _ = self.locate(context.session, start * self.shape.size)
-        last, _ = self.locate(context.session, stop * self.shape.size - 1)
-        yield NodeRead(self.child, context, WHOLE, first, last + 1)
+        return (self._records(context, *run) for run in self.tokens_of(start, stop))
 
-    def _blocks(self, records: Iterator[Record], offset: int, count: int) -> Iterator[Row]:
-        filler = BlockFiller(self.shape)
+    def _records(self, context: Context, start: int, stop: int) -> NodeRead:
+        """The read of the records that hold the tokens `start` to `stop`."""
+        first, _ = self.locate(context.session, start)
+        last, _ = self.locate(context.session, stop - 1)
+        return NodeRead(self.child, context, WHOLE, first, last + 1)
+
+    def _documents(self, context: Context, start: int, stop: int) -> Iterator[Tokens]:
+        """The tokens `start` to `stop`, a record at a time."""
+        _, offset = self.locate(context.session, start)
+        return self._trimmed(self._records(context, start, stop).open(), offset, stop - start)
+
+    def _trimmed(self, records: Iterator[Record], offset: int, count: int) -> Iterator[Tokens]:
         for record in records:
-            for block, _ in filler.add(self.tokens(record)[offset:]):
-                yield block
-                if not (count := count - 1):
-                    return
-            offset = 0
+            tokens = self.tokens(record)[offset : offset + count]
+            offset, count = 0, count - len(tokens)
+            yield tokens
+            if not count:
+                return
         raise self._files[0].stale(0, "a shard holds fewer tokens than were counted")

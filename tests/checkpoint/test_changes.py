@@ -275,19 +275,22 @@ def test_tokens_stay_exact_when_the_mix_and_the_shards_below_a_packer_change(sha
     assert seen == Counter(t for n in [*range(150), *range(1000, 1150)] for t in tokens({"cls": n})["cls"].tolist())
 
 
-def test_shards_are_added_to_stored_tokens(tmp_path):
+@pytest.mark.parametrize("sizes", [(4, 4, 4, 4), (12, 4, 4, 2), (5, 7, 3, 1)])
+def test_stored_tokens_take_more_shards_and_another_block_size(tmp_path, sizes):
     write_shards(tmp_path, [30] * 4, members=lambda n: [(f"{n}.cls.npy", npy(np.arange(6 * n, 6 * n + 6)))])
 
-    def blocks(numbers):
+    def blocks(numbers, size):
         documents = load([str(tmp_path / f"shard-00{number}.tar") for number in numbers], remainder="keep")
-        packed = hf_shardsafe.token_blocks(documents, "cls.npy", 4).shuffle(seed=0, buffer_size=9)
+        packed = hf_shardsafe.token_blocks(documents, "cls.npy", size).shuffle(seed=0, buffer_size=9)
         return packed.map(lambda row: {"cls": row["cls.npy"].tolist()})
 
     rows, state = [], None
-    for ranks, steps, numbers in [(2, 3, [1, 3]), (3, 2, [1, 2, 3]), (1, 4, [1, 2, 3]), (2, None, range(4))]:
-        run = simulate(blocks(numbers), ranks, state=state, steps=steps, group=False)
+    stages = [(2, 2, [1, 3]), (3, 1, [1, 2, 3]), (1, 4, [1, 2, 3]), (2, None, range(4))]
+    for (ranks, steps, numbers), size in zip(stages, sizes, strict=True):
+        run = simulate(blocks(numbers, size), ranks, state=state, steps=steps, group=False)
         rows, state = rows + run.rows, run.states[0]
-    assert sorted(rows) == list(range(720))
+    assert len(rows) == len(set(rows))
+    assert 720 - len(rows) <= (0 if sizes[-1] > 1 else 2 * (6 + 2))  # what fills no block of the old or the new shards
 
 
 @pytest.mark.parametrize("kind", ["parquet", "json", "stock"])

@@ -129,14 +129,6 @@ def test_half_read_documents_go_on_under_another_filter_if_it_keeps_them(uneven,
     assert (kept_before & kept_after) - set(first.rows) <= set(rest) <= kept_after
 
 
-def test_counted_blocks_refuse_another_size(tmp_path):
-    stored = load(write_shards(tmp_path, [9], members=lambda n: [(f"{n}.npy", npy(list(range(20))))]))
-    first, second = (DataLoader(token_blocks(stored, "npy", size)) for size in (4, 5))
-    next(iter(first))
-    with pytest.raises(ShardSafeError, match=r"Cannot resume.*token_blocks.*counted ahead"):
-        second.load_state_dict(first.state_dict())
-
-
 @pytest.mark.parametrize("kind", ["parquet", "json"])
 def test_stored_lists_resume_with_another_size(tmp_path, kind):
     rows = [{"cls": list(range(start, start + 7))} for start in range(0, 49, 7)]
