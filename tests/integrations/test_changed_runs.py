@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import pytest
+from datasets import interleave_datasets
 from support.lightning_runs import fit, labels, saving_at
 from support.shards import flat, load, write_shards
 from support.trainer_runs import Seeking, train
@@ -64,6 +65,21 @@ def test_trainer(folder, tmp_path, change):
     options = {"trainer_class": Tolerant, "batch_size": 3, "accumulation": 2, "num_train_epochs": 2}
     after = train(new.dataset(folder), tmp_path, tmp_path / "checkpoint-5", **options).model.batches
     assert_two_epochs(flat(before), flat(after), old, new)
+
+
+def test_trainer_takes_new_weights(tmp_path):
+    write_shards(tmp_path, [100, 100])
+    files = sorted(map(str, tmp_path.glob("*.tar")))
+
+    def mix(weight):
+        sources = [load([file], columns=["cls"]).shuffle(seed=0).repeat(None) for file in files]
+        return interleave_datasets(sources, probabilities=[weight, 1 - weight], seed=0)
+
+    before = flat(train(mix(0.9), tmp_path, batch_size=10, save_steps=4, max_steps=4).model.batches)
+    after = flat(train(mix(0.1), tmp_path, tmp_path / "checkpoint-4", batch_size=10, max_steps=8).model.batches)
+    assert len(set(before + after)) == 80
+    assert sum(number < 100 for number in before) > 30
+    assert sum(number < 100 for number in after) < 10
 
 
 @pytest.mark.parametrize("change", CHANGES)
