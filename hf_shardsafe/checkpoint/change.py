@@ -102,6 +102,24 @@ def _unread_positions(running: Node, context: Context, progress: Progress, order
     return [ranks[rank].positions[stream] for rank, stream in streams_in_turn(ranks)]
 
 
+def _advice_on_selection(old: Entry, new: Entry) -> str:
+    """What to do where other rows are selected. Whether tokens are counted ahead can change with no visible step."""
+    if "token_blocks(" in old.selection and "token_blocks(" not in new.selection:
+        return (
+            "The saved blocks were counted ahead, and must be until the epoch ends. Keep token_blocks() with no step "
+            'and no on_error="skip" before it. If the data has outgrown the scan limits, load it with index="build".'
+        )
+    if "token_blocks(" in new.selection and "token_blocks(" not in old.selection:
+        return (
+            "These blocks would be counted ahead, which cannot begin within an epoch. "
+            "To pack them on the fly, put map(lambda row: row) before token_blocks()."
+        )
+    return (
+        "Steps that pick rows by their place, such as take(), skip(), shard(), subset() or an inner join(), and "
+        "the steps before them, cannot change within an epoch. To leave records out, add a filter() after them."
+    )
+
+
 def _check_counting_steps(old: Entry, new: Entry) -> None:
     """Refuse a change after which a position of one source would stand for other records."""
 
@@ -115,13 +133,7 @@ def _check_counting_steps(old: Entry, new: Entry) -> None:
     if old.listing.rule != new.listing.rule:
         raise refused(old.listing.rule, new.listing.rule, _UNTIL_THE_END)
     if old.selection != new.selection or (old.selector and old.rank_in_unit != new.rank_in_unit):
-        fix = (
-            "Steps that pick rows by their place, such as take(), skip(), shard(), subset() or an inner join(), and "
-            "the steps before them, cannot change within an epoch. To leave records out, add a filter() after them."
-        )
-        if "token_blocks(" in old.selection:
-            fix = f"These blocks were counted ahead, so the steps before them must stay. {fix}"
-        raise refused(old.selection, new.selection, fix)
+        raise refused(old.selection, new.selection, _advice_on_selection(old, new))
     if new.rations not in (old.rations, ()):
         raise refused(takes(old), takes(new), _UNTIL_THE_END)
     if new.numbering not in (old.numbering, ""):

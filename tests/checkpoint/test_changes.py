@@ -293,6 +293,35 @@ def test_stored_tokens_take_more_shards_and_another_block_size(tmp_path, sizes):
     assert 720 - len(rows) <= (0 if sizes[-1] > 1 else 2 * (6 + 2))  # what fills no block of the old or the new shards
 
 
+@pytest.mark.parametrize(
+    ("before", "refused", "advice", "advised"),
+    [
+        (
+            {},
+            {"limits": {"local_scan_bytes": 1}},
+            'index="build"',
+            {"limits": {"local_scan_bytes": 1}, "index": "build"},
+        ),
+        ({}, {"on_error": "skip"}, 'no on_error="skip"', {}),
+        ({"on_error": "skip"}, {}, r"put map\(", {"is_mapped": True}),
+    ],
+)
+def test_advice_works_where_tokens_cease_or_begin_to_be_counted(tmp_path, before, refused, advice, advised):
+    write_shards(tmp_path, [6] * 2, members=lambda n: [(f"{n}.cls.npy", npy(np.arange(6 * n, 6 * n + 6)))])
+    files = sorted(map(str, tmp_path.glob("*.tar")))
+
+    def blocks(files, is_mapped=False, **options):
+        documents = load(files, **options)
+        packed = hf_shardsafe.token_blocks(documents.map(lambda row: row) if is_mapped else documents, "cls.npy", 4)
+        return packed.map(lambda row: {"cls": row["cls.npy"].tolist()})
+
+    first = simulate(blocks(files[:1], **before), 1, batch_size=1, steps=2)
+    with pytest.raises(StateError, match=advice):
+        simulate(blocks(files, **refused), 1, state=first.states[0])
+    rest = simulate(blocks(files, **advised), 1, state=first.states[0])
+    assert sorted(first.rows + rest.rows) == list(range(72))
+
+
 @pytest.mark.parametrize("kind", ["parquet", "json", "stock"])
 def test_other_kinds_of_source_take_changes_too(tmp_path, kind):
     for number in range(4):

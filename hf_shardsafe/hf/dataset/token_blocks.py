@@ -42,8 +42,7 @@ def token_blocks(dataset: Any, column: str, block_size: int, positions: bool = F
 
     Each reader packs its own documents, and leaves out what follows its last whole block. A resume is exact to the
     token, on any topology and with any block size. Arrays in tars or TFRecord files within the scan limits are counted
-    ahead instead: their blocks have a `len`, split, shuffle and resume as records do, and keep their size for
-    the rest of an epoch.
+    ahead instead: their blocks have a `len`, and split, shuffle and resume as records do.
 
     Args:
         dataset: Any streaming dataset, such as text after a tokenizing `map`. Its other columns are dropped.
