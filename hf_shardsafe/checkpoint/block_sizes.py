@@ -21,7 +21,7 @@ def _below_shuffle(node: Node) -> Node:
 
 
 def with_saved_block_size(anchor: Node, old: Node) -> Node:
-    """Today's step as it must be to read the positions of the saved step `old`."""
+    """Today's `anchor` with the block size of the saved step `old`, whose positions count blocks of that size."""
     saved, blocks = _below_shuffle(old), _below_shuffle(anchor)
     if not isinstance(saved, OpaqueStub) or not isinstance(blocks, TokenBlocks):
         return anchor

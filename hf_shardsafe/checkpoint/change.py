@@ -142,7 +142,7 @@ def _check_counting_steps(old: Entry, new: Entry) -> None:
 
 
 def _with_saved_seeds(new: Node, olds: Mapping[int, Entry], news: Mapping[int, Entry]) -> Node:
-    """A seed below a step that counts rows decides which rows it gets. One that the user left open is taken over."""
+    """`new` with the saved seeds below each step that counts rows, since they decide which rows that step gets."""
     seeds: dict[Node, list[int]] = {}
     for place, old in olds.items():
         for before, now in ((old.selector, news[place].selector), (old.numberer, news[place].numberer)):
@@ -183,7 +183,7 @@ class _Comparison:
         return len(numbers) == len(self.listings[place]) and bool((numbers >= 0).all())
 
     def check_missing(self, allow_missing: bool) -> list[Node]:
-        """Returns the steps that are to remember which shards are missing."""
+        """Refuse missing shards unless they are allowed. Returns the saved steps that have any, to be parked."""
         findings, total, steps = [], 0, []
         for leaf in sources_of(self.written):
             entry, now = self.in_use[leaf.place], self.news.get(leaf.place)
@@ -208,7 +208,7 @@ class _Comparison:
         return list(dict.fromkeys(steps))
 
     def new_shards(self, place: int) -> list[int]:
-        """Of a source that the state knows."""
+        """The numbers of the shards that a known source has gained. Refuses them where they would shift its rows."""
         leaves = [leaf for node in (self.written, *self.parked) for leaf in sources_of(node) if leaf.place == place]
         known = [self.reviver.numbers(_listing(leaf), place) for leaf in leaves]
         numbers: list[int] = np.setdiff1d(np.arange(len(self.listings[place])), np.concatenate(known)).tolist()

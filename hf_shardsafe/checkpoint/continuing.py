@@ -68,12 +68,12 @@ def _to_the_windows_end(span: Between) -> Between:
 
 
 def _is_in_flight(rest: Rest) -> bool:
-    """Whether it only has rows that a step held, and no unread input after them."""
+    """Whether a `Rest` only has rows that a step held, and no unread input after them."""
     return all(isinstance(position, Holding) and position.input is None for position in rest.positions)
 
 
 def _pruned(rest: Rest, context: Context) -> Rest:
-    """Without the rows in flight of earlier changes that have been given, or states would grow with each change."""
+    """`rest` without what earlier changes had in flight and has since been given, so that states do not grow."""
     if not holds_rows(rest.child):
         return rest
     starts = [*rest.positions, *(stretch.start for stretch in rest.stretches)]
@@ -124,7 +124,7 @@ def _blended(parts: list[Node], context: Context) -> Node:
 
 @dataclass
 class Continuation:
-    """Call `add` with all that is unread, and then `pipeline` once."""
+    """Builds the pipeline that finishes an epoch. Call `add` with all that is unread, and then `pipeline` once."""
 
     stops: Stops
     context: Context
@@ -207,7 +207,10 @@ class Continuation:
         return on_inputs(step, inputs)
 
     def _in_place_of(self, anchor: Node, rests: list[Rest], context: Context) -> Node:
-        """Lap after lap, each with its rows in flight first. New shards are blended into the last."""
+        """The step that gives an anchor's unread rows.
+
+        They come lap after lap, each with its rows in flight first. New shards are blended into the last lap.
+        """
         rests = sorted(rests, key=lambda rest: (rest.ordering.epoch, not _is_in_flight(rest)))
         turns: list[list[Node]] = []  # the parts of one turn are blended
         for (_, in_flight), group in groupby(rests, lambda rest: (rest.ordering.epoch, _is_in_flight(rest))):
@@ -232,8 +235,9 @@ class Continuation:
         return max(laps) if repeat.times is None else min(laps)
 
     def _next_lap_above(self, place: int, repeat: Repeat) -> int:
-        """Repeats above a source are paired by their depth, or where some were added or removed, by their `times`.
+        """The first lap of `repeat` that the source at `place` has not begun.
 
+        Saved repeats are paired with today's by their depth, or where some were added or removed, by their `times`.
         One that is new has the rest of the epoch as its lap 0.
         """
         saved = [progress for _, progress in sorted(self._unread.repeats[place].items())]
@@ -243,7 +247,7 @@ class Continuation:
         return next((progress.next_lap for progress in saved if progress.times == repeat.times), 1)
 
     def _repeats_in(self, node: Node) -> Iterator[Repeat]:
-        """Those above the anchors, from the top down."""
+        """The repeats above the anchors, from the top down."""
         if self.stops.is_anchor(node):
             return
         if isinstance(node, Repeat):

@@ -45,7 +45,7 @@ def description(written: Node, kind: str, listings: Sequence[Listing], course: S
 
 
 def copied(described: State) -> State:
-    """Callers may change the lists of a state."""
+    """A copy with lists of its own, since callers may change those of a state."""
     return {name: list(value) if isinstance(value, list) else value for name, value in described.items()}
 
 

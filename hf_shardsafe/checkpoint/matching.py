@@ -73,7 +73,7 @@ def matched_shards(old: Listing, new: Listing) -> Integers:
 
 
 def what_became_of(old: Listing, number: int, new: Listing | None) -> str:
-    """Of a shard that has no match, as in "data/7.tar has another size"."""
+    """Words for an error about an old shard that has no match, such as "data/7.tar has another size"."""
     names = (with_digests(new) if old.has_digests else new).names if new else []
     namesakes = [at for at, name in enumerate(names) if name == old.names[number]]
     if new and (old.places[number] in new.places or len(namesakes) > 1):

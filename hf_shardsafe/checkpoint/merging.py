@@ -42,7 +42,7 @@ def merged(ranks: Sequence[Progress], begin: Begin, *, planned: bool) -> Progres
 
 
 def _oldest_of_pinned_plan(ranks: Sequence[Progress]) -> Progress:
-    """With `num_streams`, a plan's progress is one number of batches for the whole job."""
+    """The progress of the rank that is furthest behind: with `num_streams`, one batch count stands for all ranks."""
     unfinished = [progress for progress in ranks if not progress.finished]
     if len({progress.history for progress in ranks}) > 1 and unfinished:
         warn("With num_streams, only the oldest of the ranks' states is used. The batches after it will come again.")
@@ -58,7 +58,7 @@ def _steps_in(progress: Progress, before: tuple[Stage, ...], last: Stage) -> int
 
 
 def _merged_positions(ranks: Sequence[Progress], steps: tuple[int, ...], foremost: Progress, begin: Begin) -> Progress:
-    """Each rank knows best how far it came itself."""
+    """One progress for an agreed epoch, with each rank's positions taken from its own state."""
     oldest = min((rank for rank, progress in enumerate(ranks) if not progress.finished), key=steps.__getitem__)
     if len({progress.details.redistributions for progress in ranks}) > 1:
         return _oldest_alone(ranks[oldest], sum(max(taken - steps[oldest], 0) for taken in steps))

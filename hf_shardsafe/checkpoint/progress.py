@@ -71,7 +71,7 @@ def streams_in_turn(ranks: Mapping[int, RankProgress], first_rank: int = 0) -> l
 
 
 class Details(NamedTuple):
-    """A state only holds those that differ from these defaults."""
+    """The rarer parts of a loader's progress. A state only holds those that differ from their defaults."""
 
     course: Course | None = None
     #: The world size that the epoch began on, which its shuffle was cut for.

@@ -41,7 +41,7 @@ _ONLY_THE_LOADER = "Use the same files and steps. hf_shardsafe.DataLoader also r
 
 
 class Resumer(NamedTuple):
-    """What the loader that resumes has to say."""
+    """What `restore` needs to know of the loader that resumes."""
 
     written: Node
     #: Gives a pipeline with all that must be found out before it is read.
@@ -135,7 +135,7 @@ def _report(change: Change, notes: list[str]) -> str:
 
 
 def _leading(states: Sequence[State]) -> tuple[State, int]:
-    """The state that says what all of them are positions in, and the version whose rules its epoch follows."""
+    """The state whose description of the pipeline holds for all, and the version whose rules its epoch follows."""
     leading = states[0]
     if leading["order"] not in _ORDERS:
         raise damaged_state(f"its order is none of {_ORDERS}")
@@ -150,7 +150,10 @@ def _leading(states: Sequence[State]) -> tuple[State, int]:
 
 
 def _nothing_unread(saved: State) -> bool:
-    """An agreed epoch only learns that it is over when it is asked for one more batch."""
+    """Whether no worker of any rank has a position left.
+
+    Such a state may not be marked as finished, since an agreed epoch only learns that when asked for one more batch.
+    """
     texts = saved["ranks"]
     return bool(texts) and all(isinstance(text, str) and set(text.split("\n")[1:]) == {"null"} for text in texts)
 

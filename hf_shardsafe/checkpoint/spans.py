@@ -104,7 +104,7 @@ class BegunLaps(NamedTuple):
 
 
 def begun_laps(repeat: Repeat, context: Context, spans: Spans, to_the_end: bool = False) -> BegunLaps:
-    """With `to_the_end`, all laps of a finite repeat count as begun."""
+    """Divide spans of a repeat among its laps. With `to_the_end`, all laps of a finite repeat count as begun."""
     starts = [expect(UnreadLaps, span.start) for span in spans]
     # A reader with laps yet to begin has one run that reaches to the repeat's end.
     to_come = [run for span in spans if not span.end for run in expect(UnreadLaps, span.start).runs if not run.stop]

@@ -135,7 +135,7 @@ class Stops:
         return [step for step in down_to_units(self.new) if places_in(old) <= places_in(step)]
 
     def _stop_at_unit(self, old: Node) -> Stop | None:
-        """None for a step with indices that has been removed. Its positions are taken apart further."""
+        """The stop for a saved unit. None for a removed step with indices, whose positions are taken apart further."""
         anchor = next(filter(is_unit, self._on_the_same_sources(old)), None)
         lowest = _below_shuffles(old)
         if anchor and isinstance(lowest, Relisted) and len(self.reviver.missing(lowest)):
@@ -147,7 +147,7 @@ class Stops:
         return None
 
     def _stop_with_missing_shards(self, old: Node, source: Relisted, anchor: Node) -> Stop:
-        """The same order twice: with holes for the missing shards to be read, and for the others to be parked."""
+        """A stop that reads the shards that are there and parks the missing ones, both in the saved order."""
 
         def without(numbers: Integers) -> Node:
             return with_sources(old, lambda _: replace(source, listing=source.listing.with_holes(numbers)))
@@ -162,7 +162,7 @@ class Stops:
         return [step for step in self._on_the_same_sources(old) if _is_holder(step) and step.label == label]
 
     def _stop_at_holder(self, old: Node) -> Stop | None:
-        """None unless `old` holds rows, and neither it nor anything below it has changed."""
+        """The stop for a saved step that holds rows, if neither it nor anything below it has changed."""
         if not _is_holder(old) or is_held_documents(old):
             return None
         written = [_shape_and_sources(step) for step in down_to_units(self.old) if _is_holder(step)]
@@ -174,7 +174,7 @@ class Stops:
         return None
 
     def _remade(self, old: Node) -> Remade | None:
-        """None if today's pipeline lacks the step, or the functions or the shards that its rows came from."""
+        """How a saved step makes its held rows again. None if the step, or their functions or shards, are gone."""
         for anchor in self._holders_like(old):
             if not isinstance(anchor, PackedTokens):
                 if live := self.reviver.revived(old, anchor):
