@@ -86,7 +86,10 @@ class OutputFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        ended = self.scratch
+        with suppress(OSError):  # under its old name, another rank could put a message in it while it is emptied
+            ended = self.scratch.rename(self.scratch.with_suffix(".ended"))
+        shutil.rmtree(ended, ignore_errors=True)
         with suppress(OSError):  # another process still works in it
             self.work.rmdir()
 
