@@ -16,6 +16,7 @@ from datasets import Features, IterableDataset, Value, concatenate_datasets, int
 
 import hf_shardsafe
 from hf_shardsafe.hf.dataset.streaming import spec_of
+from hf_shardsafe.sources.stock_shards import StockShards
 from support.shard_cases import pack
 from support.shards import flat, load, members_of, write_shards
 
@@ -161,6 +162,8 @@ def refuse_sevenths(row):
 
 
 def skipping_map(dataset, rows, n):
+    if any(isinstance(step, StockShards) for step in spec_of(dataset, "").node.walk()):
+        return dataset, rows  # a seventh of the rows is past the default max_error_rate, which a stock stream keeps
     options = {"batched": n % 3 == 0, "batch_size": n + 1, "features": dataset.features}
     return dataset.map(refuse_sevenths, on_error="skip", **options), [
         number for number in rows if number % DRAW % 7 != 3
