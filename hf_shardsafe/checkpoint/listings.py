@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
@@ -84,19 +84,12 @@ def _look_at(source: Source, storage: StorageConfig, may_ask_many: bool) -> _Mar
     return _Marks(kind, sizes, [_short(version.encode()) for version in versions])
 
 
-def _by_one_rank(name: str, seconds: float, look: Callable[[], _Marks]) -> _Marks:
-    """The first rank that needs them finds them for all. One that gets no answer looks for itself."""
-    shared = job.SharedWork.of_this_job(seconds)
-    if shared is None:
-        return look()
-    if not shared.claim(name):
-        return _Marks(*orjson.loads(text)) if (text := shared.collect(name)) else look()
-    text = b""
-    try:
-        text = orjson.dumps(list(found := look()))
-    finally:
-        shared.publish(name, text)
-    return found
+def _dump_marks(marks: _Marks) -> bytes:
+    return orjson.dumps(list(marks))
+
+
+def _load_marks(text: bytes) -> _Marks:
+    return _Marks(*orjson.loads(text))
 
 
 def _marks_of(source: Source, is_for_loader: bool) -> _Marks:
@@ -107,7 +100,8 @@ def _marks_of(source: Source, is_for_loader: bool) -> _Marks:
     if name not in known:
         look = partial(_look_at, source, storage, is_for_loader)
         is_shared = is_for_loader and len(source.shards) > _MANY_SHARDS
-        known[name] = _by_one_rank(name, source.limits.wait_seconds, look) if is_shared else look()
+        shared = job.SharedWork.of_this_job(source.limits.wait_seconds) if is_shared else None
+        known[name] = shared.by_one_rank(name, look, _dump_marks, _load_marks) if shared else look()
     return known[name]
 
 

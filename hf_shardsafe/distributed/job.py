@@ -6,14 +6,17 @@ import os
 import uuid
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hf_shardsafe.distributed import torch_group
 from hf_shardsafe.distributed.store import JobStore as JobStore
 from hf_shardsafe.distributed.torch_group import worker as worker
 from hf_shardsafe.errors import JobError, ShardSafeError
+
+T = TypeVar("T")
 
 _IMPORT_ID = uuid.uuid4().hex[:12]
 
@@ -122,3 +125,18 @@ class SharedWork:
 
     def collect(self, name: str) -> bytes | None:
         return self.store.wait(f"done/{name}", self.seconds) or None
+
+    def by_one_rank(
+        self, name: str, search: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
+    ) -> T:
+        """The result of a search, from the first rank to claim it. A rank that gets no answer searches too."""
+        if not self.claim(name):
+            answer = self.collect(name)
+            return load(answer) if answer else search()
+        text = b""
+        try:
+            found = search()
+            text = dump(found)
+        finally:
+            self.publish(name, text)
+        return found

@@ -78,20 +78,16 @@ def _landmarks(node: RowSlice) -> Landmarks:
 
 
 def found_by_one_rank(kind: type[P], search: Callable[[], P], node: Node, *settings: int) -> P:
-    """The result of a search in `node`, from the first rank to claim it. A rank that gets no answer searches too."""
+    """The result of a search in `node`, which one rank makes for all if their pipelines are the same."""
     shared = None if any(map(is_rank_split, node.walk())) else _shared_work(node)
     if shared is None or (name := _task_name(node, kind.__name__, *settings)) is None:
         return search()
-    if not shared.claim(name):
-        answer = shared.collect(name)
-        return expect(kind, load_position(answer.decode()) or ()) if answer else search()
-    text = b""
-    try:
-        found = search()
-        text = dump_position(found).encode()
-    finally:
-        shared.publish(name, text)
-    return found
+    return shared.by_one_rank(
+        name,
+        search,
+        dump=lambda found: dump_position(found).encode(),
+        load=lambda answer: expect(kind, load_position(answer.decode()) or ()),
+    )
 
 
 def _task_name(node: Node, *settings: object) -> str | None:
