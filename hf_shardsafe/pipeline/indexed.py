@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import sources_of
@@ -17,6 +17,8 @@ from hf_shardsafe.plan.shuffle import even_blocks
 from hf_shardsafe.reader.context import Context
 from hf_shardsafe.reader.error_policy import ErrorBudget
 from hf_shardsafe.storage.session import Session
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,9 +222,13 @@ class _Cursor:
         return UnreadIndexes(reads, spare, missing) if reads or missing else None
 
 
+def first_at_once(parts: Iterator[Iterable[T]]) -> Iterator[T]:
+    """The items of all parts in turn. The first part is opened now, so that prefetching begins."""
+    return chain(*islice(parts, 1), chain.from_iterable(parts))
+
+
 def open_in_turn(reads: Iterator[NodeRead]) -> Iterator[Element]:
-    opened = [read.open() for read in islice(reads, 1)]  # at once, so that prefetching begins
-    return chain(*opened, chain.from_iterable(read.open() for read in reads))
+    return first_at_once(read.open() for read in reads)
 
 
 def overlap(read: NodeRead, first: int, length: int) -> list[NodeRead]:

@@ -13,6 +13,7 @@ import numpy as np
 from hf_shardsafe.errors import StateError
 from hf_shardsafe.index.discovery import IndexInfo, Level
 from hf_shardsafe.limits import Limits
+from hf_shardsafe.pipeline.indexed import first_at_once
 from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.source import Source
 from hf_shardsafe.pipeline.streaming import Element, Position, Stream
@@ -109,7 +110,7 @@ class RelistedCounts(Relisted, CountedSource):
             chain(real.open(context, WHOLE, start, stop) if start < stop else (), repeat(None, missing))
             for start, stop, missing in self._runs(real, context.session, spans)
         )
-        return chain(*islice(parts, 1), chain.from_iterable(parts))  # the first at once, so that prefetching begins
+        return first_at_once(parts)
 
     def _runs(self, real: CountedSource, session: Session, spans: Iterable[ShardSpan]) -> Iterator[_Run]:
         """Neighbours are joined. A count from a sidecar may be higher than what damage has left of its shard."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
 
 import numpy as np
 
 from hf_shardsafe.formats.base import Record
 from hf_shardsafe.index.catalog import Catalog
 from hf_shardsafe.index.offsets import Offsets
-from hf_shardsafe.pipeline.indexed import Indexed, NodeRead
+from hf_shardsafe.pipeline.indexed import Indexed, NodeRead, first_at_once
 from hf_shardsafe.pipeline.node import OneInput
 from hf_shardsafe.pipeline.streaming import Row
 from hf_shardsafe.pipeline.token_packing import BlockFiller, BlockShape, Tokens
@@ -90,7 +89,7 @@ class TokenBlocks(OneInput, Indexed):
         runs = (
             self._documents(context, *run) for run in self.tokens_of(start, min(stop, self.length(context.session)))
         )
-        documents = chain(*islice(runs, 1), chain.from_iterable(runs))  # the first at once, so that prefetching begins
+        documents = first_at_once(runs)
         return (block for document in documents for block, _ in filler.add(document))
 
     def input_reads(self, context: Context, scope: Span, start: int, stop: int) -> Iterator[NodeRead]:
