@@ -21,6 +21,7 @@ from hf_shardsafe.pipeline.held_rows import brought_back, spilled, weighed
 from hf_shardsafe.pipeline.in_flight import (
     UNKNOWN_END,
     Between,
+    InputStream,
     deal_held,
     falls_short,
     holder_has_passed,
@@ -181,21 +182,16 @@ class _Cursor:
         self._to_read_again = deque(self._stretches)
         self._resumed_rows = start.rows_held
         self._input = start.input
-        self._below: Stream | None = None
+        self._below = InputStream(step.child, context)
         #: The stretch that new rows are added to, once the saved ones have been read again.
         self._latest: _OpenStretch | None = None
         self._buckets = Buckets(step.limits)
         self._held: dict[int, _Held] = {}
         self._bytes_in_memory = 0
 
-    def _stream_at(self, position: Position) -> Stream:
-        if self._below is None or self._below.position() != position:
-            self._below = self._step.child.streamer.stream(self._context, position)
-        return self._below
-
     def _read_again(self, saved: _OpenStretch) -> list[_Held]:
         """The rows that waited. If the stretch now has other rows, it is read once more, and all of them wait."""
-        below, again = self._stream_at(saved.input), _OpenStretch(saved.input)
+        below, again = self._below.at(saved.input), _OpenStretch(saved.input)
         rows = map(again.add, islice(rows_until(below, saved.end), saved.rows))
         kept = [held._replace(stretch=saved) for held in rows if saved.waiting & held.bit]
         if saved.is_same_as(again):
@@ -207,7 +203,7 @@ class _Cursor:
 
     def _read_unread(self, unread: _OpenStretch) -> list[_Held]:
         """Make a stretch of its first rows. After a change of a filter below, more may follow before its end."""
-        below, stretch = self._stream_at(unread.input), _OpenStretch(unread.input)
+        below, stretch = self._below.at(unread.input), _OpenStretch(unread.input)
         rows = list(map(stretch.add, islice(rows_until(below, unread.end), unread.rows)))
         stretch.end = below.position()
         if rows:
@@ -223,7 +219,7 @@ class _Cursor:
         """A resume goes on with the last stretch, so that it reaches the same positions as an unbroken run."""
         stretch = next(reversed(self._stretches), None)
         while position is not None:
-            below = self._stream_at(position)
+            below = self._below.at(position)
             if not (stretch and stretch.end == position and stretch.is_open):
                 stretch = _OpenStretch(position)
             self._latest = stretch
@@ -292,7 +288,7 @@ class _Cursor:
 
     def position(self) -> UnreadBuckets | None:
         rest = self._input
-        if self._below and self._latest:
-            self._latest.end = rest = self._below.position()
+        if self._below.latest and self._latest:
+            self._latest.end = rest = self._below.latest.position()
         stretches = tuple(stretch.frozen() for stretch in self._stretches if stretch.waiting)
         return UnreadBuckets(stretches, rest) if stretches or rest else None

@@ -13,6 +13,7 @@ from hf_shardsafe.pipeline.checksum import fingerprint, have_moved, sample_of
 from hf_shardsafe.pipeline.in_flight import (
     UNKNOWN_END,
     Between,
+    InputStream,
     deal_held,
     falls_short,
     holder_has_passed,
@@ -169,16 +170,15 @@ class _Cursor:
         self._step, self._context = step, context
         self._open, self._next, self._given = deque(start.open), start.next, start.given
         self._handed_out = 0  # of the first open chunk
-        self._below: Stream | None = None
+        self._below = InputStream(step.child, context)
 
     def _make(self, origin: ChunkOrigin, end: Position | None = UNKNOWN_END) -> tuple[list[Row], list[Row], Stream]:
-        """A chunk that stops at `end` at the latest, its outputs, and the input. One in the right place is reused."""
-        if self._below is None or self._below.position() != origin.input:
-            self._below = self._step.child.streamer.stream(self._context, origin.input)
-        rows = rows_until(self._below, end) if end else self._below.rows
+        """A chunk that stops at `end` at the latest, its outputs, and the input."""
+        below = self._below.at(origin.input)
+        rows = rows_until(below, end) if end else below.rows
         chunk = self._step.gathered(self._context, islice(rows, self._step.size))
         outputs = list(self._step.outputs(self._context, chunk, origin)) if chunk else []
-        return chunk, outputs, self._below
+        return chunk, outputs, below
 
     def _hand_out(self, outputs: list[Row]) -> Iterator[Row]:
         chunk = self._open[0]
@@ -218,7 +218,7 @@ class _Cursor:
             chunk, outputs, below = self._make(origin)
             if chunk and not outputs and len(chunk) != self._step.size and self._step.drops_short_chunk:
                 return  # it stays unread, so that rebalancing can unite it with those of other consumers
-            if not chunk and leaves_rest(self._step) and (rest := self._below and self._below.position()):
+            if not chunk and leaves_rest(self._step) and (rest := below.position()):
                 self._next = origin._replace(input=rest)
                 return
             first, self._given = self._given, 0

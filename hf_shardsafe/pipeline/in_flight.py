@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from hf_shardsafe.errors import warn
+from hf_shardsafe.pipeline.node import Node
 from hf_shardsafe.pipeline.streaming import Element, Position, Stream, has_passed, storable
 from hf_shardsafe.plan.runs import Cut, cut_evenly
 from hf_shardsafe.reader.context import Context
@@ -56,6 +57,19 @@ def holder_has_passed(position: Holding, end: Holding) -> bool:
     if has_passed(end.input, position.input):
         return position.rows_held <= end.rows_held
     return all(has_passed(stretch.start, end.input) for stretch in position.held_from())
+
+
+class InputStream:
+    """A step's input, which is only opened again if it does not already stand where it is wanted."""
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self._node, self._context = node, context
+        self.latest: Stream | None = None
+
+    def at(self, position: Position) -> Stream:
+        if self.latest is None or self.latest.position() != position:
+            self.latest = self._node.streamer.stream(self._context, position)
+        return self.latest
 
 
 def rows_until(stream: Stream, end: Position | None) -> Iterator[Element]:

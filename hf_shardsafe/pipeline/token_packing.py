@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_shardsafe.errors import Once
-from hf_shardsafe.pipeline.in_flight import Between, falls_short, note_other_rows, rows_until
+from hf_shardsafe.pipeline.in_flight import Between, InputStream, falls_short, note_other_rows, rows_until
 from hf_shardsafe.pipeline.node import Node, OneInput, OnShuffle
 from hf_shardsafe.pipeline.source import sources_of
 from hf_shardsafe.pipeline.starvation import StarvationWatch, watched
@@ -227,17 +227,12 @@ class _Cursor:
         self._step, self._context = step, context
         self.position: UnreadTokens | None = start
         self._held, self._input = deque(start.held), start.input
-        self._below: Stream | None = None
-
-    def _stream_at(self, position: Position) -> Stream:
-        if self._below is None or self._below.position() != position:
-            self._below = self._step.child.streamer.stream(self._context, position)
-        return self._below
+        self._below = InputStream(step.child, context)
 
     def _find_again(self, held: HeldTokens) -> Iterator[_Document]:
         """The rest of a document. If it is no longer the same, all that its stretch now holds is given."""
         has_others = has_changed = False
-        below = self._stream_at(held.start)
+        below = self._below.at(held.start)
         for row in _rows_within(below, held.end):
             has_others, has_changed = True, not falls_short(below, held.end)
             if _checksum(tokens := row[self._step.shape.column]) == held.checksum:
@@ -254,7 +249,7 @@ class _Cursor:
 
     def _first_of(self, held: HeldTokens) -> Iterator[_Document]:
         """The first of several whole documents. The others stay held."""
-        below = self._stream_at(held.start)
+        below = self._below.at(held.start)
         if (row := next(_rows_within(below, held.end), None)) is not None:
             tokens, after = row[self._step.shape.column], below.position()
             if after and falls_short(below, held.end):
@@ -270,7 +265,7 @@ class _Cursor:
             yield from self._first_of(held) if held.checksum is None else self._find_again(held)
         if self._input is None:
             return
-        below = self._stream_at(self._input)
+        below = self._below.at(self._input)
         new_watch = partial(StarvationWatch.over, self._step.child, self._context, "token_blocks()")
         for row in watched(self._with_tokens, below.rows, new_watch):
             before, self._input = self._input, below.position()
