@@ -158,8 +158,8 @@ def _nothing_unread(saved: State) -> bool:
     return bool(texts) and all(isinstance(text, str) and set(text.split("\n")[1:]) == {"null"} for text in texts)
 
 
-def _has_same_shards(old: Listing, new: Listing) -> bool:
-    return (old.rule, old.subset, len(old)) == (new.rule, new.subset, len(new)) and all(matched_shards(old, new) >= 0)
+def _are_alike(old: Listing, new: Listing) -> bool:
+    return (old.rule, old.subset, len(old)) == (new.rule, new.subset, len(new))
 
 
 def _unchanged_course(
@@ -175,14 +175,19 @@ def _unchanged_course(
     if saved:
         leaves = [leaf for leaf in sources_of(saved.written) if isinstance(leaf, Relisted)]
         pairs = [(leaf.listing, new) for leaf, new in zip(leaves, listings, strict=True)]
-        if not all(_has_same_shards(old, new) for old, new in pairs):
+        if not all(_are_alike(old, new) for old, new in pairs):
             return None
-        is_in_order = all(old.orders_like(new) and all(np.diff(matched_shards(old, new)) > 0) for old, new in pairs)
+        reviver = Reviver(listings)
+        matches = [reviver.numbers(leaf.listing, place) for place, leaf in enumerate(leaves)]
+        if any((numbers < 0).any() for numbers in matches):
+            return None
+        has_moved = any((np.diff(numbers) <= 0).any() for numbers in matches)
+        is_in_order = not has_moved and all(old.orders_like(new) for old, new in pairs)
         is_as_written = saved.running is saved.written and saved.written.seeds() == node.seeds() and is_in_order
         if may_scan and not is_as_written:
             if legacy.forbids_changes(rules):
                 return None
-            if (running := Reviver(listings).revived(saved.running, placed(node))) is None:
+            if (running := reviver.revived(saved.running, placed(node))) is None:
                 return None
             course = [running, *saved.parked]
     needs_description = course or rules != STATE_VERSION
