@@ -9,6 +9,7 @@ from itertools import groupby
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
+from support.memory_file import Memory
 from support.shard_cases import basic, entry, pack
 from support.shards import flat
 
@@ -18,25 +19,8 @@ from hf_shardsafe.formats.base import CorruptRecord, ParseOptions, no_field
 from hf_shardsafe.formats.tar import reader
 from hf_shardsafe.formats.tar.format import Tar
 from hf_shardsafe.formats.tar.names import split_name
-from hf_shardsafe.storage.shard import Shard
 
 TAR = Tar()
-
-
-class Memory:
-    shard = Shard("memory.tar")
-
-    def __init__(self, data):
-        self.data, self.size = data, len(data)
-
-    def read(self, offset, size):
-        return self.data[offset : offset + size]
-
-    def check(self):
-        pass
-
-    def close(self):
-        pass
 
 
 def parse(data, start=0, stop=None, chunk=1 << 16, **options):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.data_files import rows_of, stock_rows, write_files, write_rows
+from support.memory_file import Memory
 from support.shards import by_rank, flat, load, numbers
 from support.simulation import simulate
 
@@ -15,7 +16,6 @@ from hf_shardsafe.formats.base import ParseOptions
 from hf_shardsafe.formats.compression import zstd
 from hf_shardsafe.formats.json_lines import JsonLines
 from hf_shardsafe.hf.dataset.streaming import StreamingDataset
-from hf_shardsafe.storage.shard import Shard
 
 ROWS = rows_of(0, 40)
 CLEAN = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -69,23 +69,10 @@ def test_files_as_people_save_them(tmp_path, name):
     assert sorted(simulate(load(path, "json", index="off"), 3).rows_without_padding) == list(range(40))
 
 
-class InMemory:
-    shard = Shard("rows.jsonl")
-
-    def __init__(self, data):
-        self.data, self.size = data, len(data)
-
-    def read(self, offset, size):
-        return self.data[offset : offset + size]
-
-    def check(self):
-        pass
-
-
 @settings(max_examples=50)
 @given(st.lists(st.sampled_from([b"{}", b"x" * 30, b"\n", b"\r\n", b" "]), min_size=1), st.integers(1, 40), st.data())
 def test_any_cut_and_any_chunk_give_each_line_once(pieces, chunk, data):
-    file, lines, parsing = InMemory(b"".join(pieces)), JsonLines(), ParseOptions()
+    file, lines, parsing = Memory(b"".join(pieces), "rows.jsonl"), JsonLines(), ParseOptions()
     cut = lines.boundary(file, data.draw(st.integers(0, file.size)), parsing)
     spans = [(0, cut), (cut, None)] if cut else [(0, None)]
     records = [record for span in spans for batch in lines.read(file, *span, parsing, chunk) for record in batch]
